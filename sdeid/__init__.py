@@ -1,0 +1,21 @@
+"""Identify stochastic differential equations, Hamiltonian ones included, from trajectories."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from sdeid.errors import SdeidError
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from sdeid.sde.base import SDE
+
+__all__ = ["SdeidError", "load"]
+
+
+def load(run: str | PathLike[str]) -> SDE:
+    """Open the model in a run's folder, or a model file. Nothing in the file is executed."""
+    from sdeid.models.storage import load_model  # late, so that `--help` need not wait for torch
+
+    return load_model(run)

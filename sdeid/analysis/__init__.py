@@ -1,0 +1,1 @@
+"""Numbers about SDEs, true and fitted alike."""

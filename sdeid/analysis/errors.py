@@ -1,0 +1,87 @@
+"""How far a fitted SDE is from the true one."""
+
+import torch
+from torch import Tensor
+
+from sdeid.sde.base import SDE, outer
+
+GRID_SIDE = 40
+SCATTERED_POINTS = 4096
+
+
+def grid(box: Tensor, side: int = GRID_SIDE) -> Tensor:
+    """An even grid that includes the box's edges, as (variables, side, ..., side)."""
+    axes = [torch.linspace(low, high, side, dtype=box.dtype) for low, high in box.T.tolist()]
+    return torch.stack(torch.meshgrid(*axes, indexing="ij"))
+
+
+def volume_points(box: Tensor) -> Tensor:
+    """Points for a mean over the box: the same Sobol set for every run, in any dimension."""
+    engine = torch.quasirandom.SobolEngine(box.shape[1], scramble=True, seed=0)
+    return torch.lerp(box[0], box[1], engine.draw(SCATTERED_POINTS, dtype=box.dtype)).T
+
+
+def noise_rotation(fitted: Tensor, true: Tensor) -> Tensor:
+    """The orthogonal R that brings Rᵀ·fitted nearest to true, both (..., noises, n).
+
+    Data fix the noises only up to such a rotation; for one noise it is a sign.
+    """
+    left, _, right = torch.linalg.svd(fitted @ true.mT, full_matrices=False)
+    return left @ right
+
+
+def aligned_hamiltonians(
+    true: SDE, fitted: SDE, region: Tensor, points: Tensor
+) -> tuple[Tensor, Tensor]:
+    """True and fitted H0, H1, ... at the points, after removing what data cannot fix: a constant
+    in each, and a rotation of the noises. Both are chosen over the region."""
+    inside = volume_points(region)
+    d = true.structure.dimension
+
+    def centred(sde: SDE, at: Tensor) -> Tensor:
+        # The constant may depend on the inputs, so the mean is over the states alone.
+        if len(at) == d:
+            return sde.energies(at) - sde.energies(inside).mean(1, keepdim=True)
+        states = inside[:d, None, :64].expand(-1, at.shape[1], -1)
+        inputs = at[d:, :, None].expand(-1, -1, 64)
+        return sde.energies(at) - sde.energies(torch.cat([states, inputs])).mean(2)
+
+    rotation = noise_rotation(centred(fitted, inside)[1:], centred(true, inside)[1:])
+    flat = points.flatten(1)
+    truth, learnt = centred(true, flat), centred(fitted, flat)
+    learnt = torch.cat([learnt[:1], rotation.T @ learnt[1:]])
+    offset = (true.energies(flat) - truth).view(-1, *points.shape[1:])
+    return truth.view_as(offset) + offset, learnt.view_as(offset) + offset
+
+
+def hamiltonian_errors(true: SDE, fitted: SDE, region: Tensor) -> dict[str, float]:
+    """ε = ⟨|ΔH − ⟨ΔH⟩|⟩ over the region, for each Hamiltonian (Cheng, Wang and Cao, Eq. 25)."""
+    truth, learnt = aligned_hamiltonians(true, fitted, region, volume_points(region))
+    return {f"eps_h{k}": error for k, error in enumerate((learnt - truth).abs().mean(1).tolist())}
+
+
+def field_errors(true: SDE, fitted: SDE) -> dict[str, float]:
+    """Errors of the Itô drift f and the noise amplitudes hⱼ = √Gⱼⱼ over the system's domain.
+
+    They are taken on the 40 × 40 grid of the few-shot paper, whose Eqs. 14, 15 and 22 give `rmse`,
+    `rrmse` and `m_h`. Beyond two variables a Sobol set replaces the grid.
+    """
+    points = grid(true.box).flatten(1) if true.box.shape[1] <= 2 else volume_points(true.box)
+    (f, g), (fitted_f, fitted_g) = true.coefficients(points), fitted.coefficients(points)
+    h = g.norm(dim=1)
+    drift, noise = fitted_f - f, fitted_g.norm(dim=1) - h
+
+    def relative(error: Tensor, truth: Tensor) -> float:
+        return float(error.norm() / truth.norm())
+
+    errors = {
+        "rmse": float((drift.square() + noise.square()).mean().sqrt()),
+        "rrmse": relative(torch.cat([drift, noise]), torch.cat([f, h])),
+        "drift_rmse": float(drift.square().mean().sqrt()),
+        "drift_error": relative(drift, f),
+    }
+    if true.structure.noises:
+        errors["diffusion_rmse"] = float(noise.square().mean().sqrt())
+        errors["covariance_error"] = relative(outer(fitted_g) - outer(g), outer(g))
+        errors["m_h"] = float(noise.norm(dim=0).max())
+    return errors

@@ -1,0 +1,1 @@
+"""Trajectories, the designs by which they are observed, and their files."""

@@ -1,0 +1,27 @@
+"""An observation design: how many paths are recorded, and when."""
+
+from dataclasses import dataclass, replace
+
+from sdeid.errors import SdeidError, is_number, require_count, require_positive
+
+
+@dataclass(frozen=True)
+class Design:
+    starts: int = 1200
+    paths: int = 100  # from each start
+    horizon: float = 1.0
+    fractions: tuple[float, ...] = (1.0,)  # the times after 0, as shares of the horizon
+
+    def __post_init__(self) -> None:
+        require_count("design.starts", self.starts, least=2)
+        require_count("design.paths", self.paths)
+        require_positive("design.horizon", self.horizon)
+        if not self.fractions or not all(is_number(x) and 0 < x <= 1 for x in self.fractions):
+            raise SdeidError("List design.fractions as shares of the horizon, above 0 and up to 1.")
+
+    def observed_at(self, fractions: list[float]) -> "Design":
+        return replace(self, fractions=tuple(share for share in fractions if share > 0))
+
+    @property
+    def times(self) -> list[float]:
+        return [0.0, *(self.horizon * share for share in sorted(set(self.fractions)))]

@@ -1,0 +1,33 @@
+"""The one exception that users see, and helpers that word it."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from typing import Any
+
+
+class SdeidError(ValueError):
+    """A problem that the user can fix. The message names the cause and the remedy."""
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> SdeidError:
+    """The error for a name that is not among `choices`, with the nearest one if there is any."""
+    choices = sorted(choices)
+    close = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean '{close[0]}'?" if close else ""
+    return SdeidError(f"Unknown {kind} '{name}'.{hint} Choose from: {', '.join(choices)}.")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def require_positive(key: str, value: Any) -> None:
+    if not is_number(value) or value <= 0:
+        raise SdeidError(f"{key} is {value!r}. Set it to a positive number.")
+
+
+def require_count(key: str, value: Any, least: int = 1, most: float = math.inf) -> None:
+    if not is_number(value) or not isinstance(value, int) or not least <= value <= most:
+        limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise SdeidError(f"{key} is {value!r}. Set it to a whole number {limits}.")

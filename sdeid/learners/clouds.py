@@ -1,0 +1,31 @@
+"""Summaries of clouds of paths: their moments, and a few points that stand in for them."""
+
+import torch
+from scipy.spatial import KDTree
+from torch import Tensor
+
+
+def moments(cloud: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean (d, ...) and unbiased covariance (d, d, ...) of (d, ..., paths)."""
+    mean = cloud.mean(-1)
+    centred = cloud - mean[..., None]
+    return mean, (centred[:, None] * centred[None]).sum(-1) / max(1, cloud.shape[-1] - 1)
+
+
+def principal_points(mean: Tensor, covariance: Tensor, axes: int) -> Tensor:
+    """Equally weighted points, (d, ..., 2·axes), with the cloud's mean and its covariance along
+    its widest axes. With all d axes, they are the unscented transform's sigma points."""
+    matrices = covariance.movedim((0, 1), (-2, -1))
+    # Correlations, so that which axes are widest does not depend on units.
+    unit = matrices.diagonal(dim1=-2, dim2=-1).sqrt()[..., None].clamp_min(1e-150)
+    values, vectors = torch.linalg.eigh((matrices / unit / unit.mT).cpu())
+    arms = (vectors * (axes * values.clamp_min(0)).sqrt()[..., None, :])[..., -axes:]
+    arms = (arms.to(unit) * unit).movedim(-2, 0)
+    return mean[..., None] + torch.cat([arms, -arms], dim=-1)
+
+
+def neighbours(centres: Tensor, count: int) -> Tensor:
+    """For each of the centres, (variables, n), the indices of its nearest others: (n, count)."""
+    scaled = (centres / (centres.std(1, keepdim=True) + 1e-300)).T.cpu().numpy()
+    ranks = list(range(2, min(count + 1, len(scaled)) + 1))
+    return torch.as_tensor(KDTree(scaled).query(scaled, ranks)[1], device=centres.device)

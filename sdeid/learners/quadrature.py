@@ -1,0 +1,158 @@
+"""`gauss3`, `gauss2` and `simpson`: Cheng, Wang and Cao, Mathematics 12 (2024) 2438."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from sdeid.data.design import Design
+from sdeid.data.ensemble import Ensemble
+from sdeid.errors import require_count
+from sdeid.learners import clouds
+from sdeid.learners.base import Learner
+from sdeid.learners.equations import Equations, Mismatch
+from sdeid.learners.rules import Rule, named_rule
+from sdeid.models.fields import clipped_cholesky
+from sdeid.models.fitted import FittedSDE, lower_triangle
+from sdeid.resources import chunks, parallel_map
+from sdeid.sde.base import outer
+from sdeid.sde.integrators import rk4
+from sdeid.sde.structure import Structure
+
+PATHS_FOR_A_WEIGHT = 400
+FINE_STEPS = 16
+
+
+@dataclass(frozen=True)
+class Quadrature(Learner):
+    """Algorithm 1. With r = y_T − y_0 − Σₙ Aₙ f(y_tₙ) on each path, it asks at every start for
+
+        E[r] = 0  (Eq. 15)    and    Cov[r] = Σₙ Aₙ E[G(y_tₙ)]  (Eqs. 16–20).
+
+    Without noise only the first remains, which is Eq. 6. It needs many paths from each start,
+    observed at the rule's nodes, and a horizon over which the rule can integrate the drift.
+    A pass over the data costs starts × paths × nodes evaluations; a fit takes about five.
+    """
+
+    rule: str = "gauss3"
+
+    def __post_init__(self) -> None:
+        named_rule(self.rule)
+
+    def design(self, design: Design, structure: Structure) -> Design:
+        return design.observed_at([*named_rule(self.rule).nodes.tolist(), 1.0])
+
+    def equations(self, data: Ensemble, structure: Structure) -> Equations:
+        return QuadratureEquations(data, structure, named_rule(self.rule), data.times[-1])
+
+
+class QuadratureEquations(Equations):
+    def __init__(self, data: Ensemble, structure: Structure, rule: Rule, horizon: float) -> None:
+        self.structure, self._data, self._noisy = structure, data, structure.noises > 0
+        if self._noisy:
+            require_count("design.paths", data.paths, least=4)
+        self._times = (rule.nodes * horizon).tolist()
+        self._horizon = horizon
+        self.weights = data.states.new_tensor(rule.weights * horizon)
+        self._roughness = data.states.new_tensor(rule.roughness() * horizon**3)
+        nodes = data.at(self._times).permute(1, 2, 0, 3).contiguous()  # (d, starts, nodes, paths)
+        self._nodes = data.with_inputs(nodes)
+        self._change = data.at([horizon])[0] - data.states[0]
+        self._starts = data.with_inputs(data.states[0].mean(-1))
+
+        # The cheap rule: a few points for each node's cloud, instead of all its paths.
+        axes = min(2, structure.dimension)
+        cloud = clouds.principal_points(*clouds.moments(nodes), axes) if self._noisy else nodes
+        self.points = data.with_inputs(cloud)
+        self.items, self.points_an_item = data.starts, nodes[0, 0].numel()
+
+    def sizes(self) -> tuple[Tensor, Tensor]:
+        mean, covariance = clouds.moments(self._change)
+        return mean.square().mean(1).sqrt(), covariance.mean(2).diagonal().sqrt()
+
+    def published_loss(self, model: FittedSDE, items: slice | Tensor) -> Tensor:
+        """Loss₁ + Loss₂. The double sum of Eq. 19 is the mean outer product of r."""
+        nodes, change, weights = self._single
+        f, g = model.coefficients(nodes[:, items])
+        residual = change[:, items] - (f * weights[:, None]).sum(2)
+        loss = residual.mean(-1).square().sum()
+        if not self._noisy:
+            return loss
+        noise = outer(g).mean(-1) @ weights
+        return loss + (outer(residual[:, None]).mean(-1) - noise).square().sum()
+
+    def mismatch(self, model: FittedSDE) -> Mismatch:
+        d, paths, device = self.structure.dimension, self._data.paths, self.points.device
+        parts = chunks(self.items, model.chunk_points() // self.points_an_item, device)
+        pieces = parallel_map(lambda part: self._path_residuals(model, part), parts, device)
+        residual, noise = torch.cat(pieces, dim=1).split([d, len(pieces[0]) - d])
+        mean, covariance = clouds.moments(residual)
+        doubt = self._rule_error(model)
+        if not self._noisy:
+            # Only the rule and the simulation err; no start is trusted far more than the others.
+            typical = doubt.square().mean(1, keepdim=True) + 1e-14 * self._change.square().mean()
+            spread = torch.diag_embed((doubt.square() + typical).T).permute(1, 2, 0)
+            return Mismatch(mean, spread, 1)
+
+        def sample(part: slice) -> Tensor:
+            mean, covariance = clouds.moments(residual[..., part])
+            return torch.cat([mean, lower_triangle(covariance) - noise[..., part].mean(-1)])
+
+        residuals = sample(slice(None))
+        residuals[d:] -= lower_triangle(self._rule_variance(model, covariance))
+        scatter = (sample(slice(0, None, 2)) - sample(slice(1, None, 2))) / 2
+        scatter[:d] = scatter[:d].hypot(doubt).copysign(scatter[:d])
+        # A start's own scatter would bias its weight: low draws would count for more.
+        spread = covariance[:, :, self._neighbours].mean(-1)
+        return Mismatch(residuals, spread, paths, doubt, scatter)
+
+    def _path_residuals(self, model: FittedSDE, starts: slice) -> Tensor:
+        """r, and then Σₙ Aₙ G(y_tₙ), on each path."""
+        sums = (model.rates(self._nodes[:, starts]) * self.weights[:, None]).sum(2)
+        drift = sums[: self.structure.dimension]
+        torch.sub(self._change[:, starts], drift, out=drift)
+        return sums
+
+    def _rule_variance(self, model: FittedSDE, covariance: Tensor) -> Tensor:
+        """The variance that the rule itself adds to r on a rough path: ∫ K² E[∇f G ∇fᵀ] dt.
+
+        Left in, it passes for noise: it makes H1 of the Kubo oscillator 2% too large under gauss3.
+        """
+        _, g = model.coefficients(self.points)
+        if not g.any():  # until the model has a noise, the residuals' own must do
+            g = clipped_cholesky(covariance / self._horizon)[..., None, None]
+            g = g.expand(-1, -1, *self.points.shape[1:])
+        kicks = model.along_noise(lambda points: model.rates(points, "drift"), self.points, g)
+        return outer(kicks).mean(-1) @ self._roughness
+
+    def _rule_error(self, model: FittedSDE) -> Tensor:
+        """The rule's error on the model's own noise-free path from each start.
+
+        It only lowers the weight of the starts where the rule is poor. It is not subtracted, so
+        each rule keeps its own order.
+        """
+        d = self.structure.dimension
+        x, inputs = self._starts[:d], self._starts[d:]
+        box = model.box.to(x)[:, :d, None]
+
+        def drift(x: Tensor) -> Tensor:
+            return model.rates(torch.cat([x.clamp(*box), inputs]), "drift")
+
+        time, error = 0.0, -x
+        for end, weight in zip([*self._times, self._horizon], [*self.weights, 0], strict=True):
+            steps = round(FINE_STEPS * (end - time) / self._horizon + 0.49)
+            for _ in range(steps):
+                h = x.new_full((), (end - time) / steps)
+                x = rk4(lambda x, h, dw, ito: h * drift(x), x, h, h)
+            time, error = end, error - weight * drift(x)
+        return error + x
+
+    @functools.cached_property
+    def _neighbours(self) -> Tensor:
+        count = max(2, -(-PATHS_FOR_A_WEIGHT // self._data.paths))
+        return clouds.neighbours(self._starts, min(count, 20))
+
+    @functools.cached_property
+    def _single(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self._nodes.float(), self._change.float(), self.weights.float()

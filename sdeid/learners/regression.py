@@ -1,0 +1,101 @@
+"""Weighted least squares for a model's rates."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from sdeid.models.fitted import FittedSDE, Part
+from sdeid.optim.levenberg_marquardt import Quadratic
+from sdeid.resources import chunks, parallel_map
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Regression:
+    """Σₛ weights[s] rates(points[:, i, s]) ≈ targets[:, i], for independent groups i.
+
+    The rows come in one or two *sets*, the drift's and the noise's, each with its own precision.
+    """
+
+    points: Tensor  # (variables, groups, s)
+    weights: Tensor  # (s,)
+    targets: tuple[Tensor, ...]  # (rows, groups) for each set
+    precisions: tuple[Tensor, ...]  # (groups, rows, rows) for each set
+    part: Part = "both"
+
+    def only(self, part: Part) -> Regression:
+        keep = {"drift": slice(0, 1), "noise": slice(1, 2), "both": slice(None)}[part]
+        return replace(self, targets=self.targets[keep], precisions=self.precisions[keep], part=part)
+
+    def among(self, groups: slice | Tensor) -> Regression:
+        return replace(
+            self,
+            points=self.points[:, groups],
+            targets=tuple(target[:, groups] for target in self.targets),
+            precisions=tuple(precision[groups] for precision in self.precisions),
+        )
+
+    def rescaled(self, levels: list[float]) -> Regression:
+        """With the variances of each set multiplied by its level."""
+        pairs = zip(self.precisions, levels, strict=True)
+        return replace(self, precisions=tuple(precision / level for precision, level in pairs))
+
+    @property
+    def counts(self) -> list[int]:
+        return [target.numel() for target in self.targets]
+
+    def predict(self, model: FittedSDE) -> Tensor:
+        """The left-hand sides, (rows, groups)."""
+        pieces = self._map(model, lambda chunk: model.rates(chunk.points, self.part) @ self.weights)
+        return torch.cat(pieces, dim=1)
+
+    def chi_squared(self, residuals: Tensor) -> list[float]:
+        """Σᵢ rᵢᵀ Wᵢ rᵢ for each set."""
+        sets = residuals.T.split([len(target) for target in self.targets], dim=1)
+        return [
+            float((r[:, :, None] * precision * r[:, None]).sum())
+            for r, precision in zip(sets, self.precisions, strict=True)
+        ]
+
+    def misses(self, model: FittedSDE) -> list[float]:
+        return self.chi_squared(self.predict(model) - torch.cat(self.targets))
+
+    def linearise(self, model: FittedSDE) -> Quadratic:
+        """Jᵀ W r and Jᵀ W J, block by block: most functions touch only a few rows."""
+        losses, gradients, curvatures = zip(
+            *self._map(model, lambda chunk: chunk._linearise(model)), strict=True
+        )
+        return Quadratic(float(sum(losses)), sum(gradients), sum(curvatures))  # type: ignore[arg-type]
+
+    def _linearise(self, model: FittedSDE) -> tuple[Tensor, Tensor, Tensor]:
+        residual = (model.rates(self.points, self.part) @ self.weights - torch.cat(self.targets)).T
+        precision = residual.new_zeros(*residual.shape, residual.shape[1])
+        edges = [0, *itertools.accumulate(len(target) for target in self.targets)]
+        for (low, high), block in zip(itertools.pairwise(edges), self.precisions, strict=True):
+            precision[:, low:high, low:high] = block
+        weighted = (precision * residual[:, None]).sum(2)
+
+        blocks = model.jacobian(self.points, self.weights, self.part)
+        flat = [block.values.flatten(0, 1) for block in blocks]
+        gradient = [weighted[:, b.rows].flatten() @ j for b, j in zip(blocks, flat, strict=True)]
+        products: dict[tuple[int, int], Tensor] = {}
+        for k, m in itertools.combinations_with_replacement(range(len(blocks)), 2):
+            link = precision[:, blocks[k].rows, blocks[m].rows]
+            right = link * blocks[m].values if link.shape[2] == 1 else link @ blocks[m].values
+            products[k, m] = flat[k].T @ right.flatten(0, 1)
+            products[m, k] = products[k, m].T
+        order = range(len(blocks))
+        curvature = torch.cat([torch.cat([products[k, m] for m in order], dim=1) for k in order])
+        return (weighted * residual).sum() / 2, torch.cat(gradient), curvature
+
+    def _map(self, model: FittedSDE, work: Callable[[Regression], T]) -> list[T]:
+        _, groups, size = self.points.shape
+        parts = chunks(groups, model.chunk_points(self.part) // size, self.points.device)
+        return parallel_map(lambda part: work(self.among(part)), parts, self.points.device)

@@ -1,0 +1,1 @@
+"""Families of functions with parameters, the SDEs made of them, and their files."""

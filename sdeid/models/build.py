@@ -1,0 +1,48 @@
+"""Make an unfitted model that suits the data's structure and size."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sdeid.models.fields import FieldModel
+from sdeid.models.fitted import FittedSDE, lower_triangle
+from sdeid.models.function import Family
+from sdeid.models.hamiltonian import HamiltonianModel, flow
+from sdeid.sde.structure import Structure
+
+
+def bounding_box(points: Tensor) -> Tensor:
+    """The corners of a box around the points. A variable that never changes gets some width."""
+    low, high = points.flatten(1).aminmax(dim=1)
+    # Data that straddle zero get a box centred on it, in which a symmetry can show.
+    reach = torch.maximum(-low, high)
+    straddle = torch.minimum(-low, high) > reach / 2
+    low, high = torch.where(straddle, -reach, low), torch.where(straddle, reach, high)
+    margin = torch.where(high > low, 0.02 * (high - low), high.abs() + (high == 0))
+    return torch.stack([low - margin, high + margin])
+
+
+def build_model(
+    family: Family,
+    structure: Structure,
+    box: Tensor,
+    drift_size: Tensor,
+    noise_size: Tensor,
+    generator: torch.Generator,
+) -> FittedSDE:
+    """The sizes are typical values of fⱼ and √Gⱼⱼ for each state whose equation is not known."""
+    d = structure.dimension
+    if structure.hamiltonian:
+        reach = flow((box[1] - box[0])[:d] / 2).abs()  # of the variable conjugate to each state
+        h0 = family.build(d, box, (drift_size * reach).max()[None], generator)
+        size = (noise_size * reach).max()[None]
+        others = [family.build(d, box, size, generator)[0] for _ in range(structure.noises)]
+        return HamiltonianModel(structure, box.cpu(), h0, tuple(others))
+
+    drift = family.build(d, box, drift_size, generator)
+    if not structure.noises:
+        return FieldModel(structure, box.cpu(), drift, ())
+    columns = noise_size if drift[0].linear else torch.ones_like(noise_size)
+    noise = family.build(d, box, lower_triangle(noise_size[:, None] * columns), generator)
+    return FieldModel(replace(structure, noises=len(noise_size)), box.cpu(), drift, noise)

@@ -1,0 +1,101 @@
+"""Products of Chebyshev polynomials, T_α(x) = Πⱼ T_αⱼ(xⱼ), over a set of exponents α."""
+
+import functools
+import itertools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sdeid.models.function import Orders
+
+Exponents = tuple[tuple[int, ...], ...]
+
+
+def up_to_degree(variables: int, degree: int) -> Exponents:
+    return tuple(
+        tuple(factors.count(j) for j in range(variables))
+        for total in range(degree + 1)
+        for factors in itertools.combinations_with_replacement(range(variables), total)
+    )
+
+
+def with_lower_terms(terms: set[tuple[int, ...]]) -> set[tuple[int, ...]]:
+    """Add every term that divides one of `terms`. Derivatives then stay within the set."""
+    closed: set[tuple[int, ...]] = set()
+    while terms:
+        closed |= terms
+        terms = {
+            (*term[:j], power - 1, *term[j + 1 :])
+            for term in terms
+            for j, power in enumerate(term)
+            if power
+        } - closed
+    return closed
+
+
+def table(x: Tensor, degree: int) -> Tensor:
+    """T₀ … T_degree at x, continued as straight lines outside [−1, 1] so that nothing explodes."""
+    inside = x.clamp(-1, 1)
+    rows = torch.stack([torch.ones_like(x), inside])
+    while (top := len(rows) - 1) < degree:  # T₍ₘ₊ₖ₎ = 2 Tₘ Tₖ − T₍ₘ₋ₖ₎ doubles the table
+        more = min(top, degree - top)
+        lower = rows[top - more : top].flip(0).neg_()
+        rows = torch.cat([rows, lower.addcmul_(rows[top], rows[1 : more + 1], value=2)])
+    beyond = x - inside
+    slopes = torch.arange(len(rows), dtype=x.dtype, device=x.device).square()[:, None, None]
+    rows[1::2].addcmul_(slopes[1::2], beyond)
+    rows[0::2].addcmul_(slopes[0::2], beyond.abs())
+    return rows
+
+
+class Basis:
+    def __init__(self, exponents: Exponents, device: torch.device) -> None:
+        self._powers = np.array(exponents)
+        self._device = device
+        self._degree = max(1, int(self._powers.max()))
+        # Most terms involve few variables, so multiply only the factors that are not T₀ = 1.
+        active = np.argsort(self._powers == 0, axis=1, kind="stable")
+        active = active[:, : max(1, np.count_nonzero(self._powers, axis=1).max())]
+        rows = np.take_along_axis(self._powers, active, 1) * self._powers.shape[1] + active
+        self._factors = torch.tensor(rows.T.copy(), device=device).unbind()
+        self.operator = functools.cache(self._operator)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Every term at x, (variables, n), as (terms, n)."""
+        rows = table(x, self._degree).flatten(0, 1)
+        features = rows.index_select(0, self._factors[0])
+        for factor in self._factors[1:]:
+            features.mul_(rows.index_select(0, factor))
+        return features
+
+    def _operator(self, states: int, orders: Orders, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Differentiation as sparse matrices, (J·terms, terms), in two forms.
+
+        The first maps a series' coefficients to those of its J derivatives. The second maps the
+        terms' values to the values of their derivatives.
+        """
+        powers = self._powers
+        along_axis = np.zeros((self._degree + 1,) * 2)
+        along_axis[:-1] = np.polynomial.chebyshev.chebder(np.eye(self._degree + 1))
+        differ = powers[:, None] != powers[None]
+        single = [
+            torch.tensor(
+                along_axis[np.ix_(powers[:, j], powers[:, j])] * (differ.sum(2) == differ[..., j])
+            )
+            for j in range(states)
+        ]
+        identity = torch.eye(len(powers), dtype=torch.float64)
+        blocks = [
+            functools.reduce(torch.matmul, [single[j] for j in axes] or [identity])
+            for order in orders
+            for axes in itertools.product(range(states), repeat=order)
+        ]
+        on_coefficients, on_values = torch.cat(blocks), torch.cat([block.T for block in blocks])
+        return (
+            on_coefficients.to(self._device, dtype).to_sparse(),
+            on_values.to(self._device, dtype).to_sparse(),
+        )
+
+
+basis = functools.lru_cache(maxsize=256)(Basis)

@@ -1,0 +1,107 @@
+"""An SDE made of functions with parameters, as the learners see it."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from sdeid.models.function import Function
+from sdeid.sde.base import SDE
+from sdeid.sde.structure import Structure
+
+CACHED_VALUES = 400_000
+
+Part = Literal["drift", "noise", "both"]
+
+
+class Block(NamedTuple):
+    """The nonzero rows of a Jacobian in one function's parameters."""
+
+    rows: slice
+    values: Tensor  # (groups, rows, parameters)
+
+
+def lower_triangle(matrix: Tensor) -> Tensor:
+    """(d, d, ...) to (d (d + 1) / 2, ...), row by row."""
+    rows, columns = torch.tril_indices(len(matrix), len(matrix), device=matrix.device)
+    return matrix[rows, columns]
+
+
+def symmetric(entries: Tensor, d: int) -> Tensor:
+    """The inverse of `lower_triangle`."""
+    index = torch.arange(d, device=entries.device)
+    row, column = torch.maximum(index[:, None], index), torch.minimum(index[:, None], index)
+    return entries[row * (row + 1) // 2 + column]
+
+
+@dataclass(frozen=True, eq=False)
+class FittedSDE(SDE):
+    """Learners match its *rates* to data: the Itô drift f, then the lower triangle of G = g gᵀ,
+    both for the states whose equations are not known."""
+
+    structure: Structure
+    box: Tensor
+    drift_functions: tuple[Function, ...]
+    noise_functions: tuple[Function, ...]
+
+    @abstractmethod
+    def rates(self, points: Tensor, part: Part = "both") -> Tensor:
+        """The rows of the rates that belong to `part`, (rows, ...)."""
+
+    @abstractmethod
+    def jacobian(self, points: Tensor, weights: Tensor, part: Part) -> list[Block]:
+        """∂/∂θ of Σₛ weights[s] rates(points[:, i, s]), for each of `functions(part)`."""
+
+    @abstractmethod
+    def with_constant_noise(self, points: Tensor, covariance: Tensor) -> Self:
+        """A copy whose G is about `covariance`, (d, d), at points (variables, n)."""
+
+    @property
+    @abstractmethod
+    def linear_noise(self) -> bool:
+        """Whether G is linear in its parameters, so that its fit has no local minima."""
+
+    def functions(self, part: Part = "both") -> tuple[Function, ...]:
+        drift = self.drift_functions if part != "noise" else ()
+        return drift + (self.noise_functions if part != "drift" else ())
+
+    def with_functions(self, functions: list[Function], part: Part = "both") -> Self:
+        split = len(self.drift_functions) if part != "noise" else 0
+        return replace(
+            self,
+            drift_functions=tuple(functions[:split]) if part != "noise" else self.drift_functions,
+            noise_functions=tuple(functions[split:]) if part != "drift" else self.noise_functions,
+        )
+
+    def chunk_points(self, part: Part = "both") -> int:
+        """How many points to evaluate at once, for the terms at all of them to stay in cache."""
+        return CACHED_VALUES // max(function.terms for function in self.functions(part))
+
+    def theta(self, part: Part = "both") -> Tensor:
+        return torch.cat([function.theta for function in self.functions(part)])
+
+    def with_theta(self, theta: Tensor, part: Part = "both") -> Self:
+        old = self.functions(part)
+        pieces = theta.split([len(function.theta) for function in old])
+        new = [replace(function, theta=piece) for function, piece in zip(old, pieces, strict=True)]
+        return self.with_functions(new, part)
+
+    def to(self, device: torch.device | str, dtype: torch.dtype = torch.float64) -> Self:
+        return self.with_functions([function.to(device, dtype) for function in self.functions()])
+
+    def beside(self, points: Tensor) -> Self:
+        """This model on the device that holds `points`."""
+        if points.device == self.drift_functions[0].theta.device:
+            return self
+        if points.device not in self._copies:
+            self._copies[points.device] = self.to(points.device)
+        return self._copies[points.device]
+
+    @functools.cached_property
+    def _copies(self) -> dict[torch.device, Self]:
+        return {}

@@ -1,0 +1,106 @@
+"""What a family of functions must provide to be part of a fitted SDE."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields, replace
+from typing import ClassVar, Protocol, Self
+
+import torch
+from torch import Tensor
+
+# Which derivatives in the states are wanted: (0,) is the value, (1, 2) the gradient and Hessian.
+Orders = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Function(ABC):
+    """A function of the points, with its parameters. Fitting makes changed copies."""
+
+    states: int  # derivatives are taken in the first so many variables
+    box: Tensor  # (2, variables): mapped to [−1, 1], so that units do not matter
+    scale: Tensor  # (outputs,): multiplies the outputs, for the same reason
+    theta: Tensor
+    settings: Tensor  # of the prior on theta; see `traits`
+
+    linear: ClassVar[bool] = False  # in theta
+
+    @property
+    def terms(self) -> int:
+        """How many values an evaluation holds for each point."""
+        return len(self.theta)
+
+    @abstractmethod
+    def derivatives(self, points: Tensor, orders: Orders) -> Tensor:
+        """The wanted derivatives at points (variables, ...), flattened and stacked: (J, ...).
+
+        Only a function with one output has derivatives beyond order 0.
+        """
+
+    @abstractmethod
+    def pullback(self, points: Tensor, orders: Orders, cotangent: Tensor) -> Tensor:
+        """Σⱼₛ cotangent[i, r, j, s] ∂derivativeⱼ(points[:, i, s]) / ∂θ, as (i, r, parameters)."""
+
+    @abstractmethod
+    def traits(self) -> tuple[Tensor, Tensor]:
+        """The matrix that maps `settings` to the log prior precisions, and the least settings."""
+
+    @abstractmethod
+    def randomised(self, generator: torch.Generator) -> Self:
+        """A fresh starting point, with outputs of about `scale`."""
+
+    def sensitivity(self, points: Tensor, orders: Orders, weights: Tensor) -> Tensor:
+        """Σₛ weights[s] ∂derivativeⱼ(points[:, i, s]) / ∂θ, as (i, j, parameters)."""
+        rows = sum(len(self.scale) * self.states**order for order in orders)
+        cotangent = torch.eye(rows).to(weights)[..., None] * weights
+        return self.pullback(points, orders, cotangent.expand(points.shape[1], -1, -1, -1))
+
+    def imitating(self, points: Tensor, orders: Orders, values: Tensor) -> Self:
+        """A copy whose derivatives are near the constants `values`, (J,), at points (variables, n).
+
+        Of all such copies it aims at the one that the prior favours.
+        """
+        function, one = self, points.new_ones(1)
+        precision = (self.traits()[0] @ self.settings).exp()
+        for _ in range(1 if self.linear else 4):
+            rows = function.sensitivity(points[..., None], orders, one)
+            miss = values - function.derivatives(points, orders).T
+            # Each row in its own units: the size of its response to the parameters.
+            unit = rows.square().sum(2).mean(0).sqrt()
+            rows, miss = (rows / unit[:, None]).flatten(0, 1), (miss / unit).flatten()
+            step = torch.linalg.solve(rows.T @ rows + torch.diag(1e-4 * precision), rows.T @ miss)
+            function = replace(function, theta=function.theta + step)
+        return function
+
+    def enlarged(self, determined: Tensor) -> Self:
+        """A copy with more freedom where the data could use it; itself if there is no need."""
+        return self
+
+    def to(self, device: torch.device | str, dtype: torch.dtype = torch.float64) -> Self:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(
+            self,
+            **{k: v.to(device, dtype) for k, v in values.items() if isinstance(v, Tensor)},  # type: ignore[arg-type]
+        )
+
+    @property
+    def half_width(self) -> Tensor:
+        return (self.box[1] - self.box[0]) / 2
+
+    def normalise(self, points: Tensor) -> Tensor:
+        """Flatten points to (variables, n), with the box mapped to [−1, 1]."""
+        return (points.flatten(1) - self.box.mean(0)[:, None]) / self.half_width[:, None]
+
+
+class Family(Protocol):
+    """What a file in conf/model builds."""
+
+    def build(
+        self, states: int, box: Tensor, scale: Tensor, generator: torch.Generator
+    ) -> tuple[Function, ...]:
+        """Functions that together have one output for each entry of `scale`."""
+        ...
+
+    def check(self, hamiltonian: bool) -> None:
+        """Refuse a structure that the family cannot express."""
+        ...

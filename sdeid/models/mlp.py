@@ -1,0 +1,131 @@
+"""`model=mlp`: a fully connected network, with its derivatives in closed form."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from sdeid.errors import SdeidError, require_count, unknown
+from sdeid.models.function import Function, Orders
+
+ACTIVATIONS = {"tanh": torch.tanh, "elu": torch.nn.functional.elu}
+
+
+@dataclass(frozen=True, eq=False)
+class Network(Function):
+    """With one tanh layer, H = Σᵤ vᵤ tanh(wᵤ·x + bᵤ) has k-th derivative Σᵤ vᵤ wᵤ^⊗k tanh⁽ᵏ⁾.
+
+    So a gradient or a Hessian costs one more matrix product, and training needs no nested autograd.
+    """
+
+    widths: tuple[int, ...]  # inputs, hidden layers, outputs
+    activation: str
+
+    @property
+    def terms(self) -> int:
+        return max(self.widths)
+
+    def derivatives(self, points: Tensor, orders: Orders) -> Tensor:
+        return self._forward(self.theta, self.normalise(points), orders).view(-1, *points.shape[1:])
+
+    def pullback(self, points: Tensor, orders: Orders, cotangent: Tensor) -> Tensor:
+        # Each group gets its own copy of θ, so one backward pass gives a Jacobian row for all.
+        theta = self.theta.expand(points.shape[1], -1).clone().requires_grad_()
+        x = self.normalise(points).view(points.shape).transpose(0, 1)
+        with torch.enable_grad():
+            values = self._forward(theta, x, orders)
+        rows = [
+            torch.autograd.grad(values, theta, row, retain_graph=True)[0]
+            for row in cotangent.unbind(1)
+        ]
+        return torch.stack(rows, dim=1)
+
+    def traits(self) -> tuple[Tensor, Tensor]:
+        """One weight decay for each layer."""
+        sizes = torch.tensor([(a + 1) * b for a, b in itertools.pairwise(self.widths)])
+        traits = torch.eye(len(sizes)).repeat_interleave(sizes, dim=0).to(self.theta)
+        return traits, torch.full_like(self.settings, -math.inf)
+
+    def randomised(self, generator: torch.Generator) -> Self:
+        layers = [
+            torch.randn((a + 1) * b, generator=generator) * (1.0 if i == 0 else 1 / math.sqrt(a))
+            for i, (a, b) in enumerate(itertools.pairwise(self.widths))
+        ]
+        theta = torch.cat(layers).to(self.theta)
+        return replace(self, theta=theta, settings=torch.zeros_like(self.settings))
+
+    def _forward(self, theta: Tensor, x: Tensor, orders: Orders) -> Tensor:
+        """θ and x, (variables, n), may share leading axes."""
+        shapes = list(itertools.pairwise(self.widths))
+        pieces = theta.split([size for a, b in shapes for size in (a * b, b)], dim=-1)
+        matrices = [p.unflatten(-1, (b, a)) for p, (a, b) in zip(pieces[::2], shapes, strict=True)]
+        biases = [piece[..., None] for piece in pieces[1::2]]
+        affine = torch.addmm if theta.ndim == 1 else torch.baddbmm
+        for matrix, bias in zip(matrices[:-1], biases, strict=False):
+            x = ACTIVATIONS[self.activation](affine(bias, matrix, x))
+        if orders == (0,):
+            return affine(biases[-1], matrices[-1], x) * self.scale[:, None]
+
+        w = (matrices[0] / self.half_width)[..., : self.states].mT
+        factor, slope, rows = matrices[-1] * self.scale, torch.addcmul(x.new_ones(()), x, x, value=-1), []
+        for order in range(1, max(orders) + 1):
+            factor = (factor[..., None, :] * w[..., None, :, :]).flatten(-3, -2)
+            if order not in orders:
+                continue
+            if order == 1:
+                rows.append(factor @ slope)
+            elif order == 2:
+                rows.append((-2 * factor) @ (x * slope))
+            else:
+                rows.append(factor @ (slope * (4 - 6 * slope)))
+        return torch.cat(rows, dim=-2)
+
+
+@dataclass(frozen=True)
+class MLP:
+    """`initialisation` is `scaled` (to the data's box and size), or as published, in raw units:
+    `quadrature` (Cheng, Wang and Cao, Example 2) or `torch` (that of torch.nn.Linear)."""
+
+    width: int = 32
+    depth: int = 1
+    activation: str = "tanh"
+    initialisation: str = "scaled"
+
+    def __post_init__(self) -> None:
+        require_count("model.width", self.width, most=1024)
+        require_count("model.depth", self.depth, most=8)
+        if self.activation not in ACTIVATIONS:
+            raise unknown("model.activation", self.activation, ACTIVATIONS)
+        if self.initialisation not in (choices := ("scaled", "quadrature", "torch")):
+            raise unknown("model.initialisation", self.initialisation, choices)
+
+    def build(
+        self, states: int, box: Tensor, scale: Tensor, generator: torch.Generator
+    ) -> tuple[Network, ...]:
+        widths = (box.shape[1], *[self.width] * self.depth, len(scale))
+        settings = box.new_zeros(self.depth + 1)
+        network = Network(states, box, scale, box.new_empty(0), settings, widths, self.activation)
+        if self.initialisation == "scaled":
+            return (network.randomised(generator),)
+        pieces = []
+        for a, b in itertools.pairwise(widths):
+            if self.initialisation == "quadrature":
+                pieces.append(torch.randn(a * b, generator=generator) * math.sqrt(2 / (a * b)))
+                pieces.append(torch.randn(b, generator=generator) * math.sqrt(2 / self.width))
+            else:
+                pieces.append((2 * torch.rand((a + 1) * b, generator=generator) - 1) / math.sqrt(a))
+        unit = torch.ones_like(box) * box.new_tensor([[-1.0], [1.0]])
+        theta = torch.cat(pieces).to(box)
+        return (replace(network, box=unit, scale=torch.ones_like(scale), theta=theta),)
+
+    def check(self, hamiltonian: bool) -> None:
+        if hamiltonian and (self.depth, self.activation) != (1, "tanh"):
+            raise SdeidError(
+                "A Hamiltonian network has one tanh layer, whose derivatives are in closed form. "
+                "Use model.depth=1 model.activation=tanh, or learner.hamiltonian=false."
+            )

@@ -1,0 +1,156 @@
+"""`model=smooth`: a penalised polynomial basis, linear in its parameters."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from sdeid.errors import require_count
+from sdeid.models import chebyshev
+from sdeid.models.function import Function, Orders
+
+FIRST_TERMS = 40
+DETERMINED = 0.3  # a term counts as used when the data fix this share of it
+
+
+@dataclass(frozen=True, eq=False)
+class Series(Function):
+    """scale · Σ θ_α T_α(x), where each θ_α has a Gaussian prior of log precision
+
+        s₀ + Σⱼ (aⱼ αⱼ + bⱼ αⱼ²) + c |α|² + e (the number of variables in α, less one).
+
+    This is a Gaussian process. The evidence sets the smoothness along each axis (a, b) and overall
+    (c), and finds out whether the variables interact (e). The set of terms grows while the data
+    still determine those at its edge, and to at most `max_terms` in any dimension.
+    """
+
+    exponents: chebyshev.Exponents
+    max_terms: int
+    _coefficients: dict[Orders, Tensor] = field(default_factory=dict, init=False, repr=False)
+
+    linear = True
+
+    @functools.cached_property
+    def _basis(self) -> chebyshev.Basis:
+        return chebyshev.basis(self.exponents, self.theta.device)
+
+    @property
+    def _signed(self) -> int:
+        return self.box.shape[1] + 2
+
+    def derivatives(self, points: Tensor, orders: Orders) -> Tensor:
+        if orders not in self._coefficients:
+            operator, _ = self._basis.operator(self.states, orders, self.theta.dtype)
+            series = torch.sparse.mm(operator, self.theta[:, None]).view(-1, len(self.theta))
+            self._coefficients[orders] = series * self._units(orders)[:, None]
+        values = self._coefficients[orders] @ self._basis(self.normalise(points))
+        return values.view(-1, *points.shape[1:])
+
+    def pullback(self, points: Tensor, orders: Orders, cotangent: Tensor) -> Tensor:
+        _, groups, size = points.shape
+        terms = self._differentiate(self._basis(self.normalise(points)), orders)
+        terms = terms.view(-1, len(self.theta), groups, size).permute(2, 0, 3, 1).flatten(1, 2)
+        return (cotangent * self._units(orders)[:, None]).flatten(2) @ terms
+
+    def sensitivity(self, points: Tensor, orders: Orders, weights: Tensor) -> Tensor:
+        terms = self._basis(self.normalise(points)).view(len(self.theta), -1, len(weights))
+        terms = self._differentiate(terms @ weights, orders)
+        return (terms * self._units(orders)[:, None, None]).permute(2, 0, 1)
+
+    def traits(self) -> tuple[Tensor, Tensor]:
+        traits = _traits(self.exponents).to(self.theta)
+        floor = torch.zeros_like(self.settings)
+        floor[: self._signed] = -math.inf
+        return traits, floor
+
+    def randomised(self, generator: torch.Generator) -> Self:
+        first = Smooth(self.max_terms).build(self.states, self.box, self.scale, generator)[0]
+        decay = torch.tensor([3.0 ** -max(0, sum(term) - 2) for term in first.exponents])
+        theta = (torch.randn(len(decay), generator=generator) * decay / 3).to(self.theta)
+        return replace(self, exponents=first.exponents, settings=first.settings, theta=theta)
+
+    def enlarged(self, determined: Tensor) -> Self:
+        used = list(itertools.compress(self.exponents, (determined > DETERMINED).tolist()))
+        # Look at least two degrees ahead: an even function has no odd terms to show the way.
+        if self._most_likely(_beyond(used, stride=0)) <= set(self.exponents):
+            return self
+        terms = self._most_likely(_beyond(used, stride=0.25))
+        exponents = tuple(sorted(terms, key=lambda term: (sum(term), term)))
+        old = dict(zip(self.exponents, self.theta.tolist(), strict=True))
+        theta = self.theta.new_tensor([old.get(term, 0.0) for term in exponents])
+        return replace(self, exponents=exponents, theta=theta)
+
+    def _most_likely(self, terms: set[tuple[int, ...]]) -> set[tuple[int, ...]]:
+        """At most `max_terms`, by prior variance. The prior falls with degree, so none is orphaned."""
+        if len(terms) <= self.max_terms:
+            return terms
+        ordered = tuple(sorted(terms, key=lambda term: (sum(term), term)))
+        cost = _traits(ordered)[:, self._signed :] @ (self.settings[self._signed :].cpu() + 1e-6)
+        return {ordered[k] for k in cost.argsort(stable=True)[: self.max_terms].tolist()}
+
+    def _differentiate(self, terms: Tensor, orders: Orders) -> Tensor:
+        if orders == (0,):
+            return terms[None]
+        _, operator = self._basis.operator(self.states, orders, terms.dtype)
+        return torch.sparse.mm(operator, terms).view(-1, *terms.shape)
+
+    def _units(self, orders: Orders) -> Tensor:
+        """The chain rule's factor from normalised to true coordinates, for each derivative."""
+        per_axis = 1 / self.half_width[: self.states]
+        return torch.cat(
+            [functools.reduce(torch.kron, [per_axis] * order, self.scale) for order in orders]
+        )
+
+
+def _traits(exponents: chebyshev.Exponents) -> Tensor:
+    """The first `variables + 2` columns are free in sign; the rest grow with the degree."""
+    powers = torch.tensor(exponents, dtype=torch.float64)
+    total = powers.sum(1, keepdim=True)
+    partners = ((powers > 0).sum(1, keepdim=True) - 1).clamp_min(0)
+    level, parity = [torch.ones_like(total)], [powers % 2, total % 2]
+    decay = [powers, powers**2 / 10, powers**4 / 1000, total**2 / 10, partners]
+    return torch.cat(level + parity + decay, dim=1)
+
+
+def _beyond(terms: list[tuple[int, ...]], stride: float) -> set[tuple[int, ...]]:
+    return chebyshev.with_lower_terms(
+        {
+            (*term[:j], power + 2 + int(stride * power), *term[j + 1 :])
+            for term in terms
+            for j, power in enumerate(term)
+        }
+    )
+
+
+@dataclass(frozen=True)
+class Smooth:
+    """Builds one `Series` an output, so that each has its own terms and smoothness."""
+
+    max_terms: int = 300
+
+    def __post_init__(self) -> None:
+        require_count("model.max_terms", self.max_terms, least=10, most=3000)
+
+    def build(
+        self, states: int, box: Tensor, scale: Tensor, generator: torch.Generator
+    ) -> tuple[Series, ...]:
+        variables = box.shape[1]
+        few = min(FIRST_TERMS, self.max_terms)
+        degree = max((k for k in range(9) if math.comb(variables + k, k) <= few), default=0)
+        exponents = chebyshev.up_to_degree(variables, max(2, degree))
+        settings = box.new_zeros(_traits(exponents).shape[1])
+        settings[0], settings[variables + 2 : 2 * variables + 2] = -2, 1
+        theta = box.new_zeros(len(exponents))
+        return tuple(
+            Series(states, box, size[None], theta, settings, exponents, self.max_terms)
+            for size in scale
+        )
+
+    def check(self, hamiltonian: bool) -> None:
+        """A series can stand for any smooth field or Hamiltonian."""

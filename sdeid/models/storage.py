@@ -1,0 +1,110 @@
+"""Save and load models as one safetensors file: arrays, and a JSON description. No pickle."""
+
+import dataclasses
+import hashlib
+import json
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from sdeid.errors import SdeidError
+from sdeid.models.fields import FieldModel
+from sdeid.models.fitted import FittedSDE
+from sdeid.models.hamiltonian import HamiltonianModel
+from sdeid.models.mlp import Network
+from sdeid.models.smooth import Series
+from sdeid.saving import write_whole
+from sdeid.sde.structure import Structure
+
+FORMAT_VERSION = 1
+MODEL_FILE = "model.safetensors"
+
+# The only classes that a file can name. These names and their fields are the file format.
+KINDS: dict[str, type] = {
+    "structure": Structure,
+    "hamiltonian": HamiltonianModel,
+    "fields": FieldModel,
+    "series": Series,
+    "network": Network,
+}
+
+
+def save_model(model: FittedSDE, folder: Path) -> None:
+    arrays: dict[str, Tensor] = {}
+    description = json.dumps(_describe(model, "model", arrays))
+    metadata = {
+        "format_version": str(FORMAT_VERSION),
+        "model": description,
+        "sha256": _digest(description, arrays),
+    }
+    write_whole(folder / MODEL_FILE, safetensors.torch.save(arrays, metadata))
+
+
+def load_model(run: str | PathLike[str]) -> FittedSDE:
+    path = Path(run).expanduser()
+    path = path / MODEL_FILE if path.is_dir() else path
+    if not path.is_file():
+        raise SdeidError(
+            f"There is no saved model at {path}. Give the folder of a run that fitted one, "
+            "such as outputs/<date>/<time>-<suffix>."
+        )
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            metadata = file.metadata()
+            arrays = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+        version = int(metadata["format_version"])
+        if version <= FORMAT_VERSION:
+            if metadata["sha256"] != _digest(metadata["model"], arrays):
+                raise ValueError("its checksum does not match")
+            model = _rebuild(json.loads(metadata["model"]), arrays)
+            model.drift(model.box[:, : model.structure.dimension])  # shapes that do not fit fail
+            return model
+    except Exception as error:
+        raise SdeidError(
+            f"{path} is damaged or is not an sdeid model ({error}). Restore it, or fit again."
+        ) from error
+    raise SdeidError(
+        f"{path} has format version {version}, and this sdeid reads up to {FORMAT_VERSION}. "
+        "Upgrade sdeid."
+    )
+
+
+def _describe(value: Any, name: str, arrays: dict[str, Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        arrays[name] = value.detach().to("cpu", torch.float64, copy=True).contiguous()
+        return {"array": name}
+    if isinstance(value, tuple):
+        return [_describe(item, f"{name}.{i}", arrays) for i, item in enumerate(value)]
+    if isinstance(value, dict):
+        return {"mapping": value}
+    if dataclasses.is_dataclass(value):
+        kind = next(kind for kind, known in KINDS.items() if type(value) is known)
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        parts = {key: _describe(getattr(value, key), f"{name}.{key}", arrays) for key in names}
+        return {"kind": kind, "fields": parts}
+    return value
+
+
+def _rebuild(description: Any, arrays: dict[str, Tensor]) -> Any:
+    match description:
+        case {"array": name}:
+            return arrays[name]
+        case {"mapping": mapping}:
+            return mapping
+        case {"kind": kind, "fields": parts}:
+            return KINDS[kind](**{key: _rebuild(part, arrays) for key, part in parts.items()})
+        case list():
+            return tuple(_rebuild(item, arrays) for item in description)
+    return description
+
+
+def _digest(description: str, arrays: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(description.encode())
+    for name in sorted(arrays):
+        digest.update(arrays[name].numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,55 @@
+"""Cores and memory: running chunks of work side by side, and refusing what cannot fit."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import psutil
+import torch
+
+from sdeid.errors import SdeidError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+GPU_CHUNK_FACTOR = 128
+
+
+def chunks(count: int, size: int, device: torch.device) -> list[slice]:
+    """Cut `range(count)` into even slices of at most `size`, a number chosen to fit a CPU cache.
+
+    The cuts do not depend on the number of cores, so neither do seeded results.
+    """
+    size = max(1, size if device.type == "cpu" else size * GPU_CHUNK_FACTOR)
+    pieces = max(1, -(-count // size))
+    return [slice(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]
+
+
+def parallel_map(
+    work: Callable[[Item], Result], items: Sequence[Item], device: torch.device
+) -> list[Result]:
+    """Apply `work` to each item, one item a core.
+
+    Torch releases the interpreter lock in its kernels, and a chunk that stays in one core's cache
+    beats the same chunk split among cores at every operation.
+    """
+    cores = torch.get_num_threads()
+    if device.type != "cpu" or cores == 1 or len(items) == 1:
+        return [work(item) for item in items]
+    pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(cores)
+
+
+def require_memory(size: float, device: torch.device, what: str, remedy: str) -> None:
+    """Refuse a job of `size` bytes before the system has to kill it."""
+    on_gpu = device.type == "cuda"
+    free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
+    if size > free:
+        raise SdeidError(
+            f"{what} would need {size / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB is free. "
+            f"{remedy}"
+        )

@@ -1,0 +1,127 @@
+"""Parse a formula into SymPy against a list of allowed operations. Nothing is evaluated as code."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+
+from sdeid.errors import SdeidError, unknown
+
+MAX_LENGTH = 4000
+MAX_NESTING = 20
+MAX_EXPONENT = 1000
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(sympy, name)
+        for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")
+    },
+    "exp": sympy.exp,
+    "log": sympy.log,
+    "ln": sympy.log,
+    "sqrt": sympy.sqrt,
+    "erf": sympy.erf,
+    "abs": sympy.Abs,
+    "sign": sympy.sign,
+    "min": sympy.Min,
+    "max": sympy.Max,
+}
+_BINARY_FUNCTIONS = ("min", "max")
+_OPERATORS = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
+NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
+
+
+def symbol(name: str) -> sympy.Symbol:
+    return sympy.Symbol(name, real=True)
+
+
+def parse(formula: object, names: Mapping[str, sympy.Expr], where: str) -> sympy.Expr:
+    """Turn text, or a number, into an expression in `names`. `where` labels any error."""
+    text = " ".join(str(formula).split())
+    try:
+        if len(text) > MAX_LENGTH:
+            raise SdeidError(f"It is longer than {MAX_LENGTH} characters. Shorten it.")
+        # The prefix lets Python's keywords, such as lambda, serve as names.
+        source = NAME.sub(r"_\g<0>", text.replace("^", "**").replace("−", "-"))
+        expression = _build(ast.parse(source, mode="eval").body, {"pi": sympy.pi, **names}, 0)
+        if expression.has(sympy.I, sympy.nan, sympy.zoo, sympy.oo, -sympy.oo):
+            raise ArithmeticError
+        return expression
+    except SdeidError as error:
+        cause = str(error)
+    except SyntaxError:
+        cause = "It is not valid arithmetic. Check the brackets, and write products as 2*x."
+    except (RecursionError, MemoryError):
+        cause = "It has too many terms or brackets. Simplify it."
+    except (ArithmeticError, ValueError):
+        cause = "Its value is not a finite real number. Check its divisions, roots and powers."
+    shown = text if len(text) <= 60 else text[:57] + "..."
+    raise SdeidError(f"Cannot read {where} = '{shown}'. {cause}")
+
+
+def _build(node: ast.expr, names: Mapping[str, sympy.Expr], depth: int) -> sympy.Expr:
+    if depth > MAX_NESTING:
+        raise SdeidError(f"It is nested more than {MAX_NESTING} deep. Simplify it.")
+    match node:
+        case ast.Constant(value=int(value) | float(value)):
+            return _number(value)
+        case ast.Name(id=name):
+            if name[1:] not in names:
+                raise unknown("name", name[1:], names)
+            return names[name[1:]]
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd()):
+            operand = _build(node.operand, names, depth + 1)
+            return -operand if isinstance(node.op, ast.USub) else operand
+        case ast.BinOp(op=ast.Pow()):
+            return _power(_build(node.left, names, depth + 1), _build(node.right, names, depth + 1))
+        case ast.BinOp() if type(node.op) in _OPERATORS:
+            # A long sum leans left in Python's tree; that is length, not nesting.
+            left, right = _build(node.left, names, depth), _build(node.right, names, depth + 1)
+            return _OPERATORS[type(node.op)](left, right)
+        case ast.Call(func=ast.Name(id=name), keywords=[]):
+            return _call(name[1:], [_build(argument, names, depth + 1) for argument in node.args])
+    raise SdeidError(f"Use only numbers, names, + - * / ** and {', '.join(FUNCTIONS)}.")
+
+
+def _number(value: float) -> sympy.Expr:
+    """Small whole numbers stay exact, so that powers differentiate and cancel cleanly."""
+    value = float(value)
+    exact = value.is_integer() and abs(value) <= MAX_EXPONENT
+    return sympy.Integer(int(value)) if exact else sympy.Float(value, 17)
+
+
+def _fold(expression: sympy.Expr) -> sympy.Expr:
+    """Round a constant to a double at once: SymPy would work out 9**9**9 digit by digit."""
+    if not expression.is_number:
+        return expression
+    value = complex(expression)
+    if value.imag or not abs(value) < float("inf"):
+        raise ArithmeticError
+    return _number(value.real)
+
+
+def _power(base: sympy.Expr, exponent: sympy.Expr) -> sympy.Expr:
+    exponent = _fold(exponent)
+    if exponent.is_number and abs(exponent) > MAX_EXPONENT:
+        raise SdeidError(f"An exponent is above {MAX_EXPONENT}. Use a smaller one.")
+    factor, rest = base.as_coeff_Mul()
+    if factor.is_Rational and factor != 1:
+        base = sympy.Float(factor, 17) * rest
+    return _fold(base**exponent)
+
+
+def _call(name: str, arguments: list[sympy.Expr]) -> sympy.Expr:
+    if name not in FUNCTIONS:
+        raise unknown("function", name, FUNCTIONS)
+    expected = 2 if name in _BINARY_FUNCTIONS else 1
+    if len(arguments) != expected:
+        raise SdeidError(f"Give {name} exactly {expected} argument(s).")
+    return _fold(FUNCTIONS[name](*arguments))

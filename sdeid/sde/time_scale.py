@@ -1,0 +1,65 @@
+"""How fast an SDE moves, so that a step can be chosen for it in any units."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from sdeid.sde.integrators import rk4
+
+if TYPE_CHECKING:
+    from sdeid.sde.base import SDE
+
+PROBES = 128
+
+
+def pace(sde: SDE, starts: Tensor) -> float:
+    """1 / (the shortest time scale that matters), judged at the starts and across the box."""
+    low, high = sde.box
+    spread = torch.quasirandom.SobolEngine(len(low), scramble=True, seed=0)
+    some_starts = starts[:, :: max(1, starts.shape[1] // PROBES)].detach().cpu().double()
+    points = torch.cat([torch.lerp(low, high, spread.draw(PROBES).double()).T, some_starts], dim=1)
+    rate = max(_typical(_linear_rates(sde, points)), _typical(_crossing_rates(sde, points)), 1e-100)
+    return max(rate, _typical(_bending_rates(sde, points, 0.05 / rate)))
+
+
+def _typical(rates: Tensor) -> float:
+    """The mean square sets the accuracy; the largest rate must only keep a scheme stable."""
+    rates = rates[rates.isfinite()]
+    return float(max(rates.square().mean().sqrt(), rates.max() / 10)) if len(rates) else 0.0
+
+
+def _linear_rates(sde: SDE, points: Tensor) -> Tensor:
+    """ρ(∇f) + Σₖ ρ(∇gₖ)², with ρ the spectral radius."""
+    shift = torch.diag(1e-6 * (sde.box[1] - sde.box[0]))[:, : sde.structure.dimension, None]
+    ahead, behind = (sde.coefficients(points[:, None] + sign * shift) for sign in (1, -1))
+    change = torch.cat([(ahead[0] - behind[0])[:, None], ahead[1] - behind[1]], dim=1)
+    jacobians = (change / (2 * shift.sum(0))).permute(3, 1, 0, 2)
+    radius = torch.linalg.eigvals(jacobians.nan_to_num(0, 0, 0)).abs().amax(-1)
+    return radius[:, 0] + radius[:, 1:].square().sum(1)
+
+
+def _crossing_rates(sde: SDE, points: Tensor) -> Tensor:
+    """How often the drift or the noise would carry a path across the box."""
+    f, g = sde.coefficients(points)
+    width = (sde.box[1] - sde.box[0])[: len(f), None]
+    return (f.abs() / width + g.square().sum(1) / width**2).amax(0)
+
+
+def _bending_rates(sde: SDE, points: Tensor, h: float) -> Tensor:
+    """The λ for which dx = λx dt has the same Runge–Kutta error, (λh)⁴/120 of a step.
+
+    It is large where a path sweeps through fine features, which a Jacobian does not show.
+    """
+    x, u = points[: sde.structure.dimension], points[sde.structure.dimension :]
+    calm = x.new_zeros(sde.structure.noises, x.shape[1])
+
+    def step(x: Tensor, h: float) -> Tensor:
+        return rk4(lambda x, h, dw, ito: sde.increment(x, u, h, dw, True), x, x.new_tensor(h), calm)
+
+    fine = step(step(x, h / 2), h / 2)
+    move = (fine - x).square().nanmean(1, keepdim=True).sqrt().clamp_min(1e-150)
+    # A kink in the drift spoils the order at a few points; they should not set the step for all.
+    return ((120 * (step(x, h) - fine).abs() / move).amax(0) ** 0.25 / h).clamp_max(1 / h)
