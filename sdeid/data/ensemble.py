@@ -69,7 +69,7 @@ def require_room(design: Design, dimension: int, device: torch.device) -> None:
         8 * working_copies * len(design.times) * dimension * design.starts * design.paths,
         device,
         f"{design.starts:,} starts with {design.paths:,} paths each",
-        "Lower design.starts or design.paths.",
+        "Lower sampler.budget or design.paths.",
     )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from sdeid.data.ensemble import Ensemble
+from sdeid.saving import write_table
 from sdeid.sde.structure import Structure
 
 
@@ -19,4 +20,4 @@ def write_csv(ensemble: Ensemble, structure: Structure, path: Path) -> None:
         ("track", np.arange(tracks).repeat(len(ensemble.times))),
     ):
         table.insert(0, name + "_" if name in table else name, column)
-    table.to_csv(path, index=False)
+    write_table(table, path)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from sdeid.data.design import Design
-from sdeid.data.ensemble import Ensemble
+from sdeid.data.ensemble import Ensemble, time_indices
 from sdeid.learners.descent import descend
 from sdeid.learners.equations import Equations, Progress
 from sdeid.learners.matching import match_moments
@@ -41,6 +41,10 @@ class Learner(ABC):
     @abstractmethod
     def equations(self, data: Ensemble, structure: Structure) -> Equations:
         """What the method asks of a model, given the data."""
+
+    def check(self, design: Design, structure: Structure) -> None:
+        """Refuse a design that this learner cannot use."""
+        time_indices(design.times, self.design(design, structure).times)
 
     def assumed(self, structure: Structure) -> Structure:
         """The part of the declared structure that this learner uses. It may refuse the system."""

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from sdeid.learners.penalised import Solution, solve
 from sdeid.learners.regression import Regression
 from sdeid.models.fitted import FittedSDE, symmetric
 from sdeid.optim.levenberg_marquardt import LevenbergMarquardt
 
-TRIES = 3
 FIRST_GROUPS = 40
 
 
@@ -20,36 +20,37 @@ def search_noise(
     generator: torch.Generator,
     attempt: int,
 ) -> Solution:
-    """Fit a small patch from several random starts, then grow the patch to all the data.
+    """Fit a small patch, starting from a constant g, then grow the patch to all the data.
 
     G hides the sign of g, so a fit begun everywhere at once can settle on g in one region and −g in
     another, with a crease between them. A patch has one sign, and a smooth function carries it
     outward, through the zeros of g too. Later attempts begin elsewhere and grow more slowly.
     """
-    centres = regression.points.mean(2)
-    groups, d = centres.shape[1], len(model.structure.unknown)
+    d = len(model.structure.unknown)
     covariances = symmetric(regression.targets[0], d) / regression.weights.sum()
-    variances = covariances.diagonal()
-    # Begin where the noise is strong, far from its zeros, and where paths linger.
-    strength = (variances / variances.mean(0).clamp_min(1e-300)).sum(1)
-    unit = centres.std(1, keepdim=True) + 1e-300
-    strong = strength.argsort(descending=True)[: groups // 2]
-    travel = (regression.points[:, strong] / unit[..., None]).flatten(2).diff(dim=2).norm(dim=0).sum(1)
-    calm = strong[travel.argsort()[: 1 + groups // 8]]
-    origin = centres[:, calm[int(torch.randint(len(calm), (), generator=generator))]]
-    nearest = ((regression.points - origin[:, None, None]) / unit[..., None]).square().sum((0, 2)).argsort()
-
-    size = min(groups, FIRST_GROUPS)
-    patch = nearest[:size]
+    nearest = _outward_order(regression.points, covariances.diagonal(), generator)
+    size = FIRST_GROUPS
     fresh = [function.randomised(generator) for function in model.noise_functions]
-    fresh = [f if not f.linear else replace(f, theta=0 * f.theta) for f in fresh]
-    model = model.with_functions(fresh, "noise")
-    model = model.with_constant_noise(centres[:, patch], covariances[:, :, patch].mean(2))
+    fresh = [replace(f, theta=0 * f.theta) if f.linear else f for f in fresh]
+    model = model.with_functions(fresh, "noise").with_constant_noise(
+        regression.points[:, nearest[:size]].mean(2), covariances[:, :, nearest[:size]].mean(2)
+    )
     quick = replace(optimizer, iterations=min(optimizer.iterations, 8), tolerance=1.0)
     while True:
-        sub = regression.among(nearest[:size])
-        solution = solve(sub, model, quick, rounds=2)
-        if len(__import__("sys").argv) > 6: print("          ", size, sub.misses(model)[0] / sub.counts[0], sub.misses(solution.model)[0] / sub.counts[0], solution.freedom, [len(f.theta) for f in solution.model.noise_functions])
-        if size >= groups:
+        solution = solve(regression.among(nearest[:size]), model, quick, rounds=2)
+        if size >= len(nearest):
             return solution
-        model, size = solution.model, int(size * (1.4 if attempt else 2))
+        model, size = solution.model, int(size * (1.6 if attempt else 2.4))
+
+
+def _outward_order(points: Tensor, variances: Tensor, generator: torch.Generator) -> Tensor:
+    """The groups by distance from a random one whose noise is strong, so far from any zero, and
+    whose paths linger."""
+    groups = points.shape[1]
+    points = points / (points.mean(2).std(1)[:, None, None] + 1e-300)
+    strength = (variances / variances.mean(0).clamp_min(1e-300)).sum(1)
+    strong = strength.argsort(descending=True)[: 1 + groups // 2]
+    travel = points[:, strong].diff(dim=2).norm(dim=0).sum(1)
+    calm = strong[travel.argsort()[: 1 + groups // 8]]
+    origin = points[:, calm[int(torch.randint(len(calm), (), generator=generator))]].mean(1)
+    return (points - origin[:, None, None]).square().sum((0, 2)).argsort()

@@ -14,6 +14,8 @@ from sdeid.optim import evidence
 from sdeid.optim.levenberg_marquardt import LevenbergMarquardt, Quadratic
 from sdeid.resources import require_memory
 
+LEAST_LEVEL = 1e-6
+
 
 class Solution(NamedTuple):
     model: FittedSDE
@@ -49,7 +51,7 @@ def solve(
         # A poor start can miss by far more than no model at all; the penalty would then crush it.
         misses = map(min, [2 * exact.loss] if exact else regression.misses(model), nothing)
         left = max(0.1, 1 - freedom / sum(counts))  # a fit absorbs the rest of the residuals
-        levels = [max(miss / (n * left), 1e-6) for miss, n in zip(misses, counts, strict=True)]
+        levels = [max(miss / (n * left), LEAST_LEVEL) for miss, n in zip(misses, counts, strict=True)]
         problem: _Linear | _Nonlinear
         if exact:
             problem = _Linear(Quadratic(*(term / levels[0] for term in exact)), theta)  # type: ignore[arg-type,operator]
@@ -58,7 +60,10 @@ def solve(
 
         prior = _prior(functions)
         theta, local = optimizer.minimise(problem, theta, prior.precision, _alike(functions))
-        prior, posterior = evidence.tune(prior, local, theta, rounds=6)
+        level = 2 * local.loss / (sum(counts) * left)
+        # If the noise was far overrated, tuning now would throw away terms that the data need.
+        early = level < 0.25 and min(levels) > LEAST_LEVEL
+        prior, posterior = evidence.tune(prior, local, theta, rounds=0 if early else 6)
         freedom = float(posterior.determined.sum())
         if exact or problem.loss(posterior.mean) < local.loss + freedom:
             theta = posterior.mean  # the step to the new prior's minimum holds up
@@ -73,9 +78,11 @@ def solve(
         cost = posterior.cost + sum(n * math.log(s) / 2 for n, s in zip(counts, levels, strict=True))
         if not remaining or cost > best - 2:
             break
+        if early:
+            continue
         shares = posterior.determined.split(sizes)
         grown = [function.enlarged(share) for function, share in zip(tuned, shares, strict=True)]
-        steady = abs(2 * local.loss / (sum(counts) * left) - 1) < 0.05
+        steady = abs(level - 1) < 0.05
         if steady and grown == tuned and all(function.linear for function in tuned):
             break
         model, best = model.with_functions(grown, part), cost

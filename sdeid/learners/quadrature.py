@@ -43,6 +43,10 @@ class Quadrature(Learner):
     def design(self, design: Design, structure: Structure) -> Design:
         return design.observed_at([*named_rule(self.rule).nodes.tolist(), 1.0])
 
+    def check(self, design: Design, structure: Structure) -> None:
+        super().check(design, structure)
+        require_count("design.paths", design.paths, least=4 if structure.noises else 1)
+
     def equations(self, data: Ensemble, structure: Structure) -> Equations:
         return QuadratureEquations(data, structure, named_rule(self.rule), data.times[-1])
 
@@ -50,8 +54,6 @@ class Quadrature(Learner):
 class QuadratureEquations(Equations):
     def __init__(self, data: Ensemble, structure: Structure, rule: Rule, horizon: float) -> None:
         self.structure, self._data, self._noisy = structure, data, structure.noises > 0
-        if self._noisy:
-            require_count("design.paths", data.paths, least=4)
         self._times = (rule.nodes * horizon).tolist()
         self._horizon = horizon
         self.weights = data.states.new_tensor(rule.weights * horizon)

@@ -9,6 +9,8 @@ from torch import Tensor
 from sdeid.optim.levenberg_marquardt import Quadratic, factorise
 
 MAX_LOG_PRECISION = 80.0
+# A weak N(0, 10²) prior on the settings. Without it, terms once priced out could never return.
+TETHER = 1e-2
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,9 @@ class Posterior(NamedTuple):
     cost: float  # −log evidence, up to a constant
 
 
-def posterior(local: Quadratic, theta: Tensor, precision: Tensor) -> Posterior:
+def posterior(local: Quadratic, theta: Tensor, prior: Prior) -> Posterior:
     """The Laplace approximation, given the loss around `theta`. Costs O(parameters³)."""
+    precision = prior.precision
     factor = factorise(local.curvature + torch.diag(precision))
     covariance = torch.cholesky_inverse(factor)
     step = -covariance @ (local.gradient + precision * theta)
@@ -43,7 +46,7 @@ def posterior(local: Quadratic, theta: Tensor, precision: Tensor) -> Posterior:
     loss = local.moved(step).loss
     occam = factor.diagonal().log().sum() - precision.log().sum() / 2
     determined = (covariance * local.curvature).sum(1).clamp(0, 1)
-    cost = loss + float(precision @ mean.square() / 2 + occam)
+    cost = loss + float(precision @ mean.square() / 2 + occam + TETHER * prior.settings.square().sum() / 2)
     return Posterior(mean, covariance, determined, cost)
 
 
@@ -53,16 +56,22 @@ def tune(prior: Prior, local: Quadratic, theta: Tensor, rounds: int) -> tuple[Pr
     Each round minimises the convex Σₖ λₖ θₖ² − γₖ log λₖ over the settings, whose gradient is that
     of the evidence. Rounds stop when they gain next to nothing.
     """
-    best = posterior(local, theta, prior.precision)
+    best = posterior(local, theta, prior)
     for _ in range(rounds):
         proposal = _pooled_update(prior, best.mean.square(), best.determined)
         for _ in range(3):
-            trial = posterior(local, theta, proposal.precision)
+            trial = posterior(local, theta, proposal)
             if trial.cost < best.cost:
                 break
             proposal = replace(prior, settings=(prior.settings + proposal.settings) / 2)
         else:
             break
+        for _ in range(3):  # the fixed point creeps when terms are on their way out; stride ahead
+            further = (2 * proposal.settings - prior.settings).maximum(prior.floor)
+            bolder = posterior(local, theta, replace(prior, settings=further))
+            if not bolder.cost < trial.cost - 0.1:
+                break
+            proposal, trial = replace(prior, settings=further), bolder
         gain, prior, best = best.cost - trial.cost, proposal, trial
         if gain < 0.1:
             break
@@ -70,28 +79,27 @@ def tune(prior: Prior, local: Quadratic, theta: Tensor, rounds: int) -> tuple[Pr
 
 
 def _pooled_update(prior: Prior, squares: Tensor, determined: Tensor) -> Prior:
-    """Projected Newton steps, held near the old settings where the data say nothing."""
-    tether = 1e-3
-    start = prior
+    """Projected Newton steps on the convex problem that `tune` describes."""
     # A few dozen numbers: cheaper on the host than as GPU launches.
-    traits, floor, old = prior.traits.cpu(), prior.floor.cpu(), prior.settings.cpu()
-    squares, determined, settings = squares.cpu(), determined.cpu(), old
+    traits, floor, settings = prior.traits.cpu(), prior.floor.cpu(), prior.settings.cpu()
+    squares, determined = squares.cpu(), determined.cpu()
 
     def objective(settings: Tensor) -> tuple[float, Tensor]:
         logs = traits @ settings
         energy = logs.clamp_max(MAX_LOG_PRECISION).exp() * squares
-        pull = tether * (settings - old).square().sum() / 2
+        pull = TETHER * settings.square().sum() / 2
         return float(energy.sum() - determined @ logs.clamp_max(MAX_LOG_PRECISION) + pull), energy
 
     value, energy = objective(settings)
-    for _ in range(12):
-        gradient = traits.T @ (energy - determined) + tether * (settings - old)
+    for _ in range(8):
+        gradient = traits.T @ (energy - determined) + TETHER * settings
         free = (settings > floor) | (gradient < 0)
         loaded = traits[:, free]
-        hessian = (loaded.T * energy) @ loaded + tether * torch.eye(loaded.shape[1])
+        bend = energy.maximum(determined / 2)  # the true curvature vanishes far from the minimum
+        hessian = (loaded.T * bend) @ loaded + TETHER * torch.eye(loaded.shape[1])
         step = torch.zeros_like(settings)
         step[free] = -torch.cholesky_solve(gradient[free, None], factorise(hessian))[:, 0]
-        for size in (1, 0.3, 0.1, 0.01, 1e-3):
+        for size in (1, 0.25, 0.05):
             trial = torch.maximum(settings + size * step, floor)
             trial_value, trial_energy = objective(trial)
             if trial_value < value:
@@ -99,4 +107,4 @@ def _pooled_update(prior: Prior, squares: Tensor, determined: Tensor) -> Prior:
         if not trial_value < value - 1e-3:
             break
         settings, value, energy = trial, trial_value, trial_energy
-    return replace(start, settings=settings.to(start.settings))
+    return replace(prior, settings=settings.to(prior.settings))

@@ -1,0 +1,4 @@
+# What is observed. A null takes what the learner asks for, or else the system's usual value.
+paths: null # from each start
+horizon: null
+fractions: null # the observation times, as shares of the horizon

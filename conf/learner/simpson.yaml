@@ -1,0 +1,5 @@
+defaults:
+  - gauss3
+  - _self_
+
+rule: simpson

@@ -1,0 +1,2 @@
+_target_: sdeid.models.smooth.Smooth
+max_terms: 300 # for each function

@@ -1,0 +1,47 @@
+"""Save a run's figures, and the one self-contained page that shows them."""
+
+import base64
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+from matplotlib.figure import Figure
+
+from sdeid.report import style
+from sdeid.saving import write_whole
+
+CAPTIONS = {
+    "metrics": "Each seed is a dot, and the bar is their mean.",
+    "loss": "The loss during the fit. Weighted by the noise, a χ² near 1 means that the model "
+    "explains the data.",
+    "hamiltonians": "The Hamiltonians and their errors, up to a constant in each and the sign or "
+    "rotation of the noises, which no data can fix.",
+    "gradients": "The Hamiltonians' slopes, along lines through the predicted path's start.",
+    "coefficients": "The Itô drift and the noise amplitude, along lines through the predicted "
+    "path's start.",
+    "paths": "A phase portrait and time series from one start, under the same noise.",
+}
+
+
+def write_report(
+    folder: Path,
+    title: str,
+    table: list[list[str]],
+    figures: Iterable[tuple[str, Figure]],
+    configuration: str = "",
+) -> None:
+    """`table` begins with its header. The figures go to plots/ as well as into report.html."""
+    (folder / "plots").mkdir(exist_ok=True)
+    images = []
+    with style.styled():
+        for name, figure in figures:
+            image = style.png(figure)
+            write_whole(folder / "plots" / f"{name}.png", image)
+            caption = CAPTIONS[name.split("-")[0]]
+            images.append((name, caption, base64.b64encode(image).decode()))
+    source = resources.files("sdeid.report").joinpath("page.html").read_text(encoding="utf-8")
+    page = jinja2.Template(source, autoescape=True).render(
+        title=title, table=table, images=images, configuration=configuration
+    )
+    write_whole(folder / "report.html", page)

@@ -1,0 +1,47 @@
+"""Metrics as tables, for the terminal and the page."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+MEANINGS = {
+    "eps_h": "mean error of the Hamiltonian over the region",
+    "drift_error": "relative RMS error of the drift over the domain",
+    "covariance_error": "relative RMS error of G over the domain",
+    "rmse": "RMS error of drift and noise together",
+    "misfit": "residuals over what noise explains; 1 is ideal",
+    "n_starts": "starting points",
+    "n_observations": "states observed after the starts",
+}
+
+
+def number(value: Any) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
+
+
+def metrics_table(metrics: dict[str, Any]) -> list[list[str]]:
+    rows = [
+        [name, number(value), meaning]
+        for prefix, meaning in MEANINGS.items()
+        for name, value in metrics.items()
+        if name.startswith(prefix) and value is not None
+    ]
+    seconds = ", ".join(f"{stage} {time:.1f}" for stage, time in metrics["seconds"].items())
+    total = f"{sum(metrics['seconds'].values()):.1f}"
+    return [["metric", "value", "meaning"], *rows, ["seconds", total, seconds]]
+
+
+def print_table(table: list[list[str]]) -> None:
+    """`table` begins with its header. Cells are plain text, never markup."""
+    console = Console()
+    shown = Table(box=box.SIMPLE_HEAD)
+    for heading in table[0]:
+        shown.add_column(Text(heading), overflow="fold")
+    for row in table[1:]:
+        shown.add_row(*map(Text, row))
+    if not console.is_terminal:
+        console.width = 200
+    console.print(shown)

@@ -1,0 +1,53 @@
+"""The `sdeid` command. Torch is imported only once a job starts, so that `--help` is quick."""
+
+import os
+import signal
+import sys
+
+import hydra
+import yaml
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from sdeid.errors import SdeidError
+from sdeid.runner import arguments
+from sdeid.runner.folders import CONF, NoteSweepFolder, register_resolvers
+
+
+def _job(config: DictConfig) -> float:
+    from sdeid.runner.job import run_job
+
+    return run_job(config)
+
+
+def main() -> None:
+    typed = sys.argv[1:]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch system's Ctrl-C
+    try:
+        _run(typed)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+    except SdeidError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(f"Error: {error}. Check the path, its permissions and the free disk space.")
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        sys.exit(f"Error: {arguments.reword(error, typed)}")
+
+
+def _run(typed: list[str]) -> None:
+    sys.argv[1:] = arguments.prepare(typed)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, so that errors can be worded here
+    register_resolvers()
+    NoteSweepFolder.folder, failures = None, 0
+    try:
+        hydra.main(str(CONF), "config", version_base="1.3")(_job)()
+    finally:
+        if NoteSweepFolder.folder:
+            from sdeid.runner.sweep import summarise
+
+            failures = summarise(NoteSweepFolder.folder)
+    if failures:
+        raise SdeidError(f"{failures} job(s) did not finish. summary.csv gives the reasons.")

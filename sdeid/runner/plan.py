@@ -1,0 +1,106 @@
+"""Turn a configuration into the objects of a run, refusing what cannot work before work starts."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor
+
+from sdeid.data.design import Design
+from sdeid.data.ensemble import require_room
+from sdeid.errors import SdeidError, require_count, require_positive
+from sdeid.learners.base import Learner, Training
+from sdeid.runner.record import CONFIG_FILE
+from sdeid.runner.schema import Config, Evaluation, SystemFile, component, given, typed
+from sdeid.sampling.base import Sampler
+from sdeid.sde.simulation import Simulator
+from sdeid.sde.system import System, read_box
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The true system, and where a model of it is judged."""
+
+    system: System
+    design: Design  # its usual one
+    region: Tensor
+    start: Tensor
+    duration: float
+
+    @classmethod
+    def of(cls, file: dict[str, Any], overrides: dict[str, Any]) -> "Subject":
+        definition = typed(SystemFile, file, "system")
+        system = System(definition)
+        structure = system.structure
+        design = typed(Design, definition.design, "system.design")
+        evaluation = typed(Evaluation, definition.evaluation | given(overrides), "evaluation")
+        ranges = evaluation.region or {}
+        if not isinstance(ranges, dict):
+            raise SdeidError("Give evaluation.region as {name: [low, high]}.")
+        region = read_box(definition.domain | ranges, structure.variables, "evaluation.region")
+        start = evaluation.start or torch.lerp(*region, 0.75)[: structure.dimension].tolist()
+        if len(start) != structure.dimension:
+            raise SdeidError(f"Give evaluation.start one value each for {', '.join(structure.states)}.")
+        duration = 10 * design.horizon if evaluation.duration is None else evaluation.duration
+        require_positive("evaluation.duration", duration)
+        point = region.new_tensor([*start, *structure.inputs.values()])
+        return cls(system, design, region, point, duration)
+
+
+@dataclass(frozen=True)
+class Plan:
+    subject: Subject
+    learner: Learner
+    training: Training
+    sampler: Sampler
+    design: Design
+    simulator: Simulator
+    device: torch.device
+
+    @classmethod
+    def of(cls, config: Config) -> "Plan":
+        require_count("seed", config.seed, least=0, most=2**62)
+        subject, device = Subject.of(config.system, config.evaluation), _device(config.device)
+        learner: Learner = component(config.learner, "learner")
+        sampler: Sampler = component(config.sampler, "sampler")
+        structure = learner.assumed(subject.system.structure)
+        models = {"": config.model} if "_target_" in config.model else config.model
+        families = tuple(component(values, f"model.{k}".strip(".")) for k, values in models.items())
+        for family in families:
+            family.check(structure.hamiltonian)
+        training = Training(families, component(config.optimizer, "optimizer"), config.seed)
+
+        chosen = given(config.design | {"starts": sampler.budget})
+        usual = replace(subject.design, paths=subject.design.paths if structure.noises else 1)
+        design = typed(Design, vars(learner.design(usual, structure)) | chosen, "design")
+        if config.mode == "train":
+            learner.check(design, structure)
+        require_room(design, structure.dimension, device)
+        simulator = typed(Simulator, config.simulation, "simulation")
+        return cls(subject, learner, training, sampler, design, simulator, device)
+
+
+def saved_config(run: Path) -> dict[str, Any]:
+    """Read as plain data: nothing in a saved run is imported or called."""
+    path = (run if run.is_dir() else run.parent) / CONFIG_FILE
+    try:
+        config = yaml.safe_load(path.read_text(encoding="utf-8"))
+        if not isinstance(config["system"], dict):
+            raise TypeError
+    except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError):
+        raise SdeidError(
+            f"{path} is missing or damaged, so the run's system is unknown. Restore it, or open "
+            "the model alone with sdeid.load."
+        ) from None
+    return config
+
+
+def _device(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    if name != "cpu" and (kind != "cuda" or not (index or "0").isdecimal()):
+        raise SdeidError(f"Unknown device '{name}'. Use cpu, cuda or cuda:<number>.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise SdeidError(f"PyTorch finds no device '{name}'. Use device=cpu, or a CUDA build.")
+    return torch.device(name)

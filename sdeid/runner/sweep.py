@@ -1,0 +1,83 @@
+"""A sweep's summary, built from its jobs' files so that it survives failures and interruptions."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from sdeid.models.storage import MODEL_FILE, load_model
+from sdeid.report.summary import Summary
+from sdeid.report.tables import print_table
+from sdeid.runner.plan import Subject, saved_config
+from sdeid.runner.record import METRICS_FILE, read_metrics
+from sdeid.saving import write_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MAX_OVERLAID = 6
+MAX_SYSTEMS = 6
+
+
+def summarise(folder: Path) -> int:
+    """Write summary.csv, the table and the plots. Return the number of unfinished jobs."""
+    jobs = {path.parent: read_metrics(path.parent) for path in sorted(folder.glob(f"*/{METRICS_FILE}"))}
+    if not jobs:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+        return 0
+    settings = pd.DataFrame([metrics.pop("overrides", {}) for metrics in jobs.values()])
+    frame = pd.DataFrame([_row(path, metrics) for path, metrics in jobs.items()])
+    settings = settings.drop(columns=frame.columns, errors="ignore")
+    frame = pd.concat([settings, frame], axis=1)
+    labels = ["system", "learner", *settings.columns]
+    varied = [key for key in labels if key in frame and frame[key].nunique(dropna=False) > 1]
+    summary = Summary(frame, varied or ["learner"])
+    write_table(summary.frame, folder / "summary.csv")
+    print_table(summary.table())
+
+    finished = summary.frame[summary.frame["status"] == "finished"]
+    finished = finished[[(folder / name / MODEL_FILE).exists() for name in finished["folder"]]]
+    if len(finished) and saved_config(folder / finished["folder"].iloc[0]).get("sweep_plots"):
+        from sdeid.report.page import write_report
+
+        write_report(folder, "Sweep", summary.table(), _figures(folder, summary, finished))
+    print(folder.resolve())
+    return int((frame["status"] != "finished").sum())
+
+
+def _row(path: Path, metrics: dict[str, Any]) -> dict[str, Any]:
+    if metrics["status"] in ("running", "unknown"):
+        metrics |= {"status": "unfinished", "error": "The job was stopped, or is still running."}
+    figures = {key: value for key, value in metrics.items() if not isinstance(value, dict | list)}
+    seconds = sum(metrics.get("seconds", {}).values())
+    return {"learner": None, "seed": None, "error": None, **figures, "seconds": seconds, "folder": path.name}
+
+
+def _figures(folder: Path, summary: Summary, finished: pd.DataFrame) -> Iterator[tuple[str, "Figure"]]:
+    """The metrics; then, for each true system, the first seed of each setting laid over it."""
+    from sdeid.report.comparison import Comparison
+    from sdeid.report.sweep import metrics_figure
+
+    yield "metrics", metrics_figure(summary)
+    groups: dict[str, list[int]] = {}
+    firsts = finished.drop_duplicates(summary.keys)
+    configs = {index: saved_config(folder / name) for index, name in firsts["folder"].items()}
+    for index, config in configs.items():
+        groups.setdefault(repr((config["system"], config["evaluation"], config["design"].get("horizon"))), []).append(index)  # type: ignore[arg-type]
+    for number, indices in enumerate(list(groups.values())[:MAX_SYSTEMS], start=1):
+        rows, config = firsts.loc[indices[:MAX_OVERLAID]], configs[indices[0]]
+        differing = [key for key in summary.keys if rows[key].nunique(dropna=False) > 1]
+        models = {
+            summary.label(row, differing or ["learner"]): load_model(folder / row["folder"])
+            for _, row in rows.iterrows()
+        }
+        subject = Subject.of(config["system"], config["evaluation"])
+        view = subject.region, subject.start, subject.duration
+        shared = summary.label(rows.iloc[0], [key for key in summary.keys if key not in differing])
+        for name, figure in Comparison(subject.system, dict(models), *view, config["seed"]).figures():
+            if len(groups) > 1:
+                figure.supxlabel(shared)
+            yield f"{name}-{number}" if len(groups) > 1 else name, figure
