@@ -2,3 +2,4 @@
 paths: null # from each start
 horizon: null
 fractions: null # the observation times, as shares of the horizon
+shared: false # true ignores what the learner asks for

@@ -19,6 +19,7 @@ from sdeid.sde.simulation import Simulator
 @dataclass(frozen=True)
 class Ensemble:
     times: tuple[float, ...]
+    horizon: float  # of the design, which may end earlier
     states: Tensor  # (times, d, starts, paths)
     inputs: Tensor  # (inputs, starts)
 
@@ -57,7 +58,7 @@ def time_indices(observed: Sequence[float], wanted: Sequence[float]) -> list[int
         if not math.isclose(observed[index], time, rel_tol=1e-6):
             raise SdeidError(
                 f"The learner needs an observation at t = {time:.7g}, and the design has none. "
-                f"Add {time / observed[-1]:.7g} to design.fractions, or set that to null."
+                "Add it to design.fractions, as a share of the horizon, or set that to null."
             )
         indices.append(index)
     return indices
@@ -77,4 +78,5 @@ def observe(sde: SDE, starts: Tensor, design: Design, simulator: Simulator, seed
     """Simulate the design's paths from each of `starts`, (variables, n)."""
     states = simulator.run(sde, starts.repeat_interleave(design.paths, dim=1), design.times, seed)
     inputs = starts[sde.structure.dimension :]
-    return Ensemble(tuple(design.times), states.unflatten(2, (-1, design.paths)), inputs)
+    states = states.unflatten(2, (-1, design.paths))
+    return Ensemble(tuple(design.times), design.horizon, states, inputs)

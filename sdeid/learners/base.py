@@ -10,6 +10,7 @@ import torch
 
 from sdeid.data.design import Design
 from sdeid.data.ensemble import Ensemble, time_indices
+from sdeid.errors import require_positive
 from sdeid.learners.descent import descend
 from sdeid.learners.equations import Equations, Progress
 from sdeid.learners.matching import match_moments
@@ -58,3 +59,24 @@ class Learner(ABC):
         if isinstance(optimizer, Adam):
             return descend(equations, families[-1], optimizer, generator, report)
         return match_moments(equations, families, optimizer, generator, report)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortStepLearner(Learner):
+    """A learner that reads only the first interval of the data, and needs that to be short."""
+
+    hamiltonian: bool = False
+    lag: float | None = None  # by default, a hundredth of the horizon
+
+    def __post_init__(self) -> None:
+        if self.lag is not None:
+            require_positive("learner.lag", self.lag)
+
+    def design(self, design: Design, structure: Structure) -> Design:
+        if self.lag is None:
+            return design.observed_at([0.01])
+        horizon = max(design.horizon, self.lag)
+        return replace(design, horizon=horizon).observed_at([self.lag / horizon])
+
+    def check(self, design: Design, structure: Structure) -> None:
+        """Any design has a first interval."""

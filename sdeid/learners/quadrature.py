@@ -45,10 +45,15 @@ class Quadrature(Learner):
 
     def check(self, design: Design, structure: Structure) -> None:
         super().check(design, structure)
-        require_count("design.paths", design.paths, least=4 if structure.noises else 1)
+        require_paths(design, structure)
 
     def equations(self, data: Ensemble, structure: Structure) -> Equations:
-        return QuadratureEquations(data, structure, named_rule(self.rule), data.times[-1])
+        return QuadratureEquations(data, structure, named_rule(self.rule), data.horizon)
+
+
+def require_paths(design: Design, structure: Structure) -> None:
+    """Each half of a start's paths must give a covariance."""
+    require_count("design.paths", design.paths, least=4 if structure.noises else 1)
 
 
 class QuadratureEquations(Equations):
@@ -86,7 +91,7 @@ class QuadratureEquations(Equations):
 
     def mismatch(self, model: FittedSDE) -> Mismatch:
         d, paths, device = self.structure.dimension, self._data.paths, self.points.device
-        parts = chunks(self.items, model.chunk_points() // self.points_an_item, device)
+        parts = chunks(self.items, model.chunk_points() // self._nodes[0, 0].numel(), device)
         pieces = parallel_map(lambda part: self._path_residuals(model, part), parts, device)
         residual, noise = torch.cat(pieces, dim=1).split([d, len(pieces[0]) - d])
         mean, covariance = clouds.moments(residual)

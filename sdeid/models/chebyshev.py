@@ -52,7 +52,7 @@ def table(x: Tensor, degree: int) -> Tensor:
 class Basis:
     def __init__(self, exponents: Exponents, device: torch.device) -> None:
         self._powers = np.array(exponents)
-        self._device = device
+        self._device, self.size = device, len(exponents)
         self._degree = max(1, int(self._powers.max()))
         # Most terms involve few variables, so multiply only the factors that are not T₀ = 1.
         active = np.argsort(self._powers == 0, axis=1, kind="stable")
@@ -99,3 +99,11 @@ class Basis:
 
 
 basis = functools.lru_cache(maxsize=256)(Basis)
+
+
+@functools.lru_cache(maxsize=256)
+def union(sets: tuple[Exponents, ...], device: torch.device) -> tuple[Basis, list[Tensor]]:
+    """A basis with the terms of all the sets, and where each set's terms lie in it."""
+    places = {term: k for k, term in enumerate(dict.fromkeys(itertools.chain(*sets)))}
+    indices = [torch.tensor([places[term] for term in terms], device=device) for terms in sets]
+    return basis(tuple(places), device), indices

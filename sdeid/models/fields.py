@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from sdeid.models.fitted import Block, FittedSDE, Part, lower_triangle, symmetric
-from sdeid.models.function import Function
 from sdeid.sde import formulas
 from sdeid.sde.base import outer
 from sdeid.sde.program import Program
@@ -47,14 +46,15 @@ class FieldModel(FittedSDE):
         return all(function.linear for function in self.noise_functions)
 
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        model, structure = self.beside(points), self.structure
-        f = _values(model.drift_functions, points)
+        structure, d = self.structure, len(self.structure.unknown)
+        values = torch.cat(self.evaluate(points, (0,), (0,)))
+        f, entries = values[:d], values[d:]
         if not self.noise_functions:
-            g = f.new_zeros(len(f), 0, *f.shape[1:])
+            g = f.new_zeros(d, 0, *f.shape[1:])
         elif self.linear_noise:
-            g = clipped_cholesky(symmetric(_values(model.noise_functions, points), len(f)))
+            g = clipped_cholesky(symmetric(entries, d))
         else:
-            g = model._factor(points)
+            g = self._triangular(entries)
         if not structure.known:
             return f, g
         names = [structure.states[i] for i in structure.unknown] + list(structure.known)
@@ -64,7 +64,8 @@ class FieldModel(FittedSDE):
 
     def rates(self, points: Tensor, part: Part = "both") -> Tensor:
         if self.linear_noise or part == "drift":
-            return _values(self.functions(part), points)
+            drift, noise = (() if part == other else (0,) for other in ("noise", "drift"))
+            return torch.cat(self.evaluate(points, drift, noise))
         noise = lower_triangle(outer(self._factor(points)))
         return noise if part == "noise" else torch.cat([self.rates(points, "drift"), noise])
 
@@ -91,7 +92,7 @@ class FieldModel(FittedSDE):
         return self.with_functions([f.imitating(points, (0,), e) for f, e in pairs], "noise")
 
     def _factor(self, points: Tensor) -> Tensor:
-        return self._triangular(_values(self.noise_functions, points))
+        return self._triangular(torch.cat(self.evaluate(points, noise=(0,))))
 
     def _triangular(self, entries: Tensor) -> Tensor:
         d = len(self.structure.unknown)
@@ -103,7 +104,3 @@ class FieldModel(FittedSDE):
         names = {name: formulas.symbol(name) for name in self.structure.variables}
         drifts = [formulas.parse(text, names, name) for name, text in self.structure.known.items()]
         return Program(list(names.values()), drifts)
-
-
-def _values(functions: tuple[Function, ...], points: Tensor) -> Tensor:
-    return torch.cat([function.derivatives(points, (0,)) for function in functions])

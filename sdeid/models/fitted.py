@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from sdeid.models.function import Function
+from sdeid.models.function import Function, Orders
+from sdeid.models.smooth import Series, SharedTerms
 from sdeid.sde.base import SDE
 from sdeid.sde.structure import Structure
 
@@ -94,14 +95,22 @@ class FittedSDE(SDE):
     def to(self, device: torch.device | str, dtype: torch.dtype = torch.float64) -> Self:
         return self.with_functions([function.to(device, dtype) for function in self.functions()])
 
-    def beside(self, points: Tensor) -> Self:
-        """This model on the device that holds `points`."""
-        if points.device == self.drift_functions[0].theta.device:
-            return self
-        if points.device not in self._copies:
-            self._copies[points.device] = self.to(points.device)
-        return self._copies[points.device]
+    def evaluate(self, points: Tensor, drift: Orders = (), noise: Orders = ()) -> list[Tensor]:
+        """The given derivatives of each drift function, and then of each noise function."""
+        key = drift, noise, points.device
+        if key not in self._evaluators:
+            here = self if self.drift_functions[0].theta.device == key[2] else self.to(key[2])
+            requests = [(function, drift) for function in here.drift_functions if drift]
+            requests += [(function, noise) for function in here.noise_functions if noise]
+            series = [(f, orders) for f, orders in requests if isinstance(f, Series)]
+            self._evaluators[key] = requests, SharedTerms(series) if series else lambda points: ()
+        requests, shared = self._evaluators[key]
+        ready = iter(shared(points))
+        return [
+            next(ready) if isinstance(function, Series) else function.derivatives(points, orders)
+            for function, orders in requests
+        ]
 
     @functools.cached_property
-    def _copies(self) -> dict[torch.device, Self]:
+    def _evaluators(self) -> dict[Any, Any]:
         return {}

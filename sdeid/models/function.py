@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar, Protocol, Self
@@ -83,13 +84,18 @@ class Function(ABC):
             **{k: v.to(device, dtype) for k, v in values.items() if isinstance(v, Tensor)},  # type: ignore[arg-type]
         )
 
-    @property
+    @functools.cached_property
     def half_width(self) -> Tensor:
         return (self.box[1] - self.box[0]) / 2
 
+    @functools.cached_property
+    def _to_unit(self) -> tuple[Tensor, Tensor]:
+        return (-self.box.mean(0) / self.half_width)[:, None], 1 / self.half_width[:, None]
+
     def normalise(self, points: Tensor) -> Tensor:
         """Flatten points to (variables, n), with the box mapped to [−1, 1]."""
-        return (points.flatten(1) - self.box.mean(0)[:, None]) / self.half_width[:, None]
+        offset, factor = self._to_unit
+        return torch.addcmul(offset, points.flatten(1), factor)
 
 
 class Family(Protocol):

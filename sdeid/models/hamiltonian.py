@@ -25,27 +25,26 @@ class HamiltonianModel(FittedSDE):
     linear_noise = False
 
     def energies(self, points: Tensor) -> Tensor:
-        return torch.cat([h.derivatives(points, (0,)) for h in self.beside(points).functions()])
+        return torch.cat(self.evaluate(points, (0,), (0,)))
 
     def stratonovich(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        gradients = [h.derivatives(points, (1,)) for h in self.beside(points).functions()]
+        gradients = self.evaluate(points, (1,), (1,))
         flows = flow(torch.stack(gradients, dim=1))
         return flows[:, 0], flows[:, 1:]
 
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
         if not self.noise_functions:
             return self.stratonovich(points)
-        h0, *others = self.beside(points).functions()
-        gradient, columns = h0.derivatives(points, (1,)), []
-        for hamiltonian in others:
-            g, hessian = self._noise(hamiltonian, points)
+        (gradient, *others), columns = self.evaluate(points, (1,), (1, 2)), []
+        for derivatives in others:
+            g, hessian = self._split(derivatives)
             gradient = torch.add(gradient, (hessian * g).sum(1), alpha=0.5)
             columns.append(g)
         return flow(gradient), torch.stack(columns, dim=1)
 
     def rates(self, points: Tensor, part: Part = "both") -> Tensor:
         if part == "noise":
-            gradients = [h.derivatives(points, (1,)) for h in self.noise_functions]
+            gradients = self.evaluate(points, noise=(1,))
             return lower_triangle(outer(flow(torch.stack(gradients, dim=1))))
         f, g = self.coefficients(points)
         if part == "drift" or not self.noise_functions:
@@ -72,14 +71,14 @@ class HamiltonianModel(FittedSDE):
         ]
         return self.with_functions(functions, "noise")
 
-    def _noise(self, hamiltonian: Function, points: Tensor) -> tuple[Tensor, Tensor]:
+    def _split(self, derivatives: Tensor) -> tuple[Tensor, Tensor]:
         d = self.structure.dimension
-        gradient, hessian = hamiltonian.derivatives(points, (1, 2)).split([d, d * d])
+        gradient, hessian = derivatives.split([d, d * d])
         return flow(gradient), hessian.unflatten(0, (d, d))
 
     def _noise_block(self, h: Function, points: Tensor, weights: Tensor, part: Part) -> Block:
         """δG = δg gᵀ + g δgᵀ and δf = ½ J⁻¹ (∇²H δg + δ∇²H g), where δg = J⁻¹ δ∇H."""
-        g, hessian = self._noise(h, points)
+        g, hessian = self._split(h.derivatives(points, (1, 2)))
         turn = flow(torch.eye(len(g)).to(g))
         half = torch.einsum("aj,bis->abjis", turn, g)
         cotangent = lower_triangle(half + half.transpose(0, 1))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -32,7 +32,6 @@ class Series(Function):
 
     exponents: chebyshev.Exponents
     max_terms: int
-    _coefficients: dict[Orders, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     linear = True
 
@@ -45,23 +44,18 @@ class Series(Function):
         return self.box.shape[1] + 2
 
     def derivatives(self, points: Tensor, orders: Orders) -> Tensor:
-        if orders not in self._coefficients:
-            operator, _ = self._basis.operator(self.states, orders, self.theta.dtype)
-            series = torch.sparse.mm(operator, self.theta[:, None]).view(-1, len(self.theta))
-            self._coefficients[orders] = series * self._units(orders)[:, None]
-        values = self._coefficients[orders] @ self._basis(self.normalise(points))
-        return values.view(-1, *points.shape[1:])
+        return SharedTerms([(self, orders)])(points)[0]
 
     def pullback(self, points: Tensor, orders: Orders, cotangent: Tensor) -> Tensor:
         _, groups, size = points.shape
         terms = self._differentiate(self._basis(self.normalise(points)), orders)
         terms = terms.view(-1, len(self.theta), groups, size).permute(2, 0, 3, 1).flatten(1, 2)
-        return (cotangent * self._units(orders)[:, None]).flatten(2) @ terms
+        return (cotangent * self.units(orders)[:, None]).flatten(2) @ terms
 
     def sensitivity(self, points: Tensor, orders: Orders, weights: Tensor) -> Tensor:
         terms = self._basis(self.normalise(points)).view(len(self.theta), -1, len(weights))
         terms = self._differentiate(terms @ weights, orders)
-        return (terms * self._units(orders)[:, None, None]).permute(2, 0, 1)
+        return (terms * self.units(orders)[:, None, None]).permute(2, 0, 1)
 
     def traits(self) -> tuple[Tensor, Tensor]:
         traits = _traits(self.exponents).to(self.theta)
@@ -100,12 +94,34 @@ class Series(Function):
         _, operator = self._basis.operator(self.states, orders, terms.dtype)
         return torch.sparse.mm(operator, terms).view(-1, *terms.shape)
 
-    def _units(self, orders: Orders) -> Tensor:
+    def units(self, orders: Orders) -> Tensor:
         """The chain rule's factor from normalised to true coordinates, for each derivative."""
         per_axis = 1 / self.half_width[: self.states]
         return torch.cat(
             [functools.reduce(torch.kron, [per_axis] * order, self.scale) for order in orders]
         )
+
+
+class SharedTerms:
+    """Evaluates several series on one box from a single table of the terms that any of them uses."""
+
+    def __init__(self, requests: list[tuple[Series, Orders]]) -> None:
+        first = requests[0][0]
+        self._normalise = first.normalise
+        sets = tuple(series.exponents for series, _ in requests)
+        self._basis, places = chebyshev.union(sets, first.theta.device)
+        blocks = []
+        for (series, orders), place in zip(requests, places, strict=True):
+            theta = series.theta.new_zeros(self._basis.size).index_copy(0, place, series.theta)
+            if orders != (0,):
+                operator, _ = self._basis.operator(series.states, orders, theta.dtype)
+                theta = torch.sparse.mm(operator, theta[:, None])
+            blocks.append(theta.view(-1, self._basis.size) * series.units(orders)[:, None])
+        self._matrix, self._rows = torch.cat(blocks), [len(block) for block in blocks]
+
+    def __call__(self, points: Tensor) -> tuple[Tensor, ...]:
+        values = self._matrix @ self._basis(self._normalise(points))
+        return values.view(-1, *points.shape[1:]).split(self._rows)
 
 
 def _traits(exponents: chebyshev.Exponents) -> Tensor:

@@ -16,6 +16,7 @@ from sdeid.errors import SdeidError
 from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.hamiltonian import HamiltonianModel
+from sdeid.models.midpoint import MidpointModel
 from sdeid.models.mlp import Network
 from sdeid.models.smooth import Series
 from sdeid.saving import write_whole
@@ -28,6 +29,7 @@ MODEL_FILE = "model.safetensors"
 KINDS: dict[str, type] = {
     "structure": Structure,
     "hamiltonian": HamiltonianModel,
+    "midpoint": MidpointModel,
     "fields": FieldModel,
     "series": Series,
     "network": Network,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from sdeid.analysis.errors import aligned_hamiltonians, grid
@@ -53,7 +54,10 @@ class Comparison:
         names = [self.true.structure.states[j] for j in plane]
         for column, (title, values, colours) in zip(axes.T, columns, strict=True):
             for k, panel in enumerate(column):
-                shading = panel.contourf(*mesh, values[k], levels=12, cmap=colours)
+                scale = truth[k] if colours == "viridis" else values[k]
+                levels = MaxNLocator(12).tick_values(float(scale.min()), float(scale.max()))
+                shown = values[k].clamp(levels[0], levels[-1])
+                shading = panel.contourf(*mesh, shown, levels=levels, cmap=colours)
                 figure.colorbar(shading, ax=panel, format="%.2g")
                 panel.set(title=f"H{k}: {title}", xlabel=names[0], ylabel=names[1])
         return figure

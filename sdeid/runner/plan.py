@@ -73,8 +73,11 @@ class Plan:
         training = Training(families, component(config.optimizer, "optimizer"), config.seed)
 
         chosen = given(config.design | {"starts": sampler.budget})
+        shared = chosen.pop("shared", False)
         usual = replace(subject.design, paths=subject.design.paths if structure.noises else 1)
-        design = typed(Design, vars(learner.design(usual, structure)) | chosen, "design")
+        usual = typed(Design, vars(usual) | chosen, "design")
+        design = usual if shared else learner.design(usual, structure)
+        design = typed(Design, vars(design) | chosen, "design")
         if config.mode == "train":
             learner.check(design, structure)
         require_room(design, structure.dimension, device)

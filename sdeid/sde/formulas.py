@@ -45,12 +45,12 @@ def symbol(name: str) -> sympy.Symbol:
 
 def parse(formula: object, names: Mapping[str, sympy.Expr], where: str) -> sympy.Expr:
     """Turn text, or a number, into an expression in `names`. `where` labels any error."""
-    text = " ".join(str(formula).split())
+    written = " ".join(str(formula).split())
     try:
-        if len(text) > MAX_LENGTH:
+        if len(written) > MAX_LENGTH:
             raise SdeidError(f"It is longer than {MAX_LENGTH} characters. Shorten it.")
         # The prefix lets Python's keywords, such as lambda, serve as names.
-        source = NAME.sub(r"_\g<0>", text.replace("^", "**").replace("−", "-"))
+        source = NAME.sub(r"_\g<0>", written.replace("^", "**").replace("−", "-"))
         expression = _build(ast.parse(source, mode="eval").body, {"pi": sympy.pi, **names}, 0)
         if expression.has(sympy.I, sympy.nan, sympy.zoo, sympy.oo, -sympy.oo):
             raise ArithmeticError
@@ -63,8 +63,13 @@ def parse(formula: object, names: Mapping[str, sympy.Expr], where: str) -> sympy
         cause = "It has too many terms or brackets. Simplify it."
     except (ArithmeticError, ValueError):
         cause = "Its value is not a finite real number. Check its divisions, roots and powers."
-    shown = text if len(text) <= 60 else text[:57] + "..."
+    shown = written if len(written) <= 60 else written[:57] + "..."
     raise SdeidError(f"Cannot read {where} = '{shown}'. {cause}")
+
+
+def text(expression: sympy.Expr) -> str:
+    """The formula that `parse` turns back into the expression."""
+    return re.sub(r"\b(Abs|Min|Max)\(", lambda match: match[0].lower(), str(expression))
 
 
 def _build(node: ast.expr, names: Mapping[str, sympy.Expr], depth: int) -> sympy.Expr:

@@ -34,6 +34,7 @@ class Definition:
     drift: Any = None
     diffusion: Any = None
     convention: str | None = None
+    known: list[str] = field(default_factory=list)
 
 
 class System(SDE):
@@ -70,9 +71,9 @@ class System(SDE):
             True: drift if ito else drift + correction,
             False: drift - correction if ito else drift,
         }
-        self.structure = Structure(
-            states, self._g.cols, bool(self._energies), dict(definition.inputs)
-        )
+        known = {name: self._known_drift(name, states) for name in definition.known}
+        inputs = dict(definition.inputs)
+        self.structure = Structure(states, self._g.cols, bool(self._energies), inputs, known)
         self._program = functools.cache(self._compile)
 
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,6 +104,13 @@ class System(SDE):
         h, *dw = (formulas.symbol(f"#{k}") for k in range(1 + self._g.cols))
         increment = self._drifts[ito] * h + self._g * sympy.Matrix(len(dw), 1, dw)
         return Program([*self._symbols, h, *dw], list(increment))
+
+    def _known_drift(self, name: str, states: tuple[str, ...]) -> str:
+        if name not in states:
+            raise unknown("state in system.known", name, states)
+        if any(self._g.row(states.index(name))):
+            raise SdeidError(f"{name} has noise, so it cannot be in system.known. Remove it there.")
+        return formulas.text(self._drifts[True][states.index(name)])
 
     def _read_hamiltonians(self, definition: Definition) -> list[sympy.Expr]:
         fields = definition.drift is not None or definition.diffusion is not None
