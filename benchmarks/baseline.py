@@ -34,7 +34,9 @@ def loss(h0, h1, paths):
     residual = paths[4] - paths[0] - torch.einsum("n,nspd->spd", WEIGHTS, f)
     covariance = torch.einsum("spa,spb->sab", residual, residual) / paths.shape[2]
     noise = torch.einsum("n,nspa,nspb->sab", WEIGHTS, g, g) / paths.shape[2]
-    return residual.mean(1).square().sum(1).mean() + (covariance - noise).square().sum((1, 2)).mean()
+    return (
+        residual.mean(1).square().sum(1).mean() + (covariance - noise).square().sum((1, 2)).mean()
+    )
 
 
 def network():

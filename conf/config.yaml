@@ -6,8 +6,8 @@ defaults:
   - optimizer: lm
   - sampler: uniform
   - design: own
-  - preset: default
   - optional experiment: null
+  - preset: default
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -27,6 +27,7 @@ evaluation:
   region: null # for eps_h0, eps_h1, ...: {name: [low, high]}
   start: null # of the predicted path
   duration: null
+  cloud: null # {mean: [...], deviation: [...], times: [...]} plots the density at those times
 
 hydra:
   output_subdir: null

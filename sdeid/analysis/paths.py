@@ -53,7 +53,9 @@ def same_noise_paths(
             rotation = noise_rotation(*fields)
         elif sde is not true:
             sde = _Aligned(sde, true)
-        states = Simulator("rk4", step).walk(sde, starts, times.tolist(), lambda h: rotation @ draw(h))
+        states = Simulator("rk4", step).walk(
+            sde, starts, times.tolist(), lambda h: rotation @ draw(h)
+        )
         return torch.stack(list(states))
 
     with torch.inference_mode():

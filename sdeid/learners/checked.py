@@ -32,23 +32,35 @@ class Checked:
         return self._around(self.equations.points, self.mismatch.spread)
 
     @functools.cached_property
+    def coarse(self) -> Regression:
+        """A cheaper one, in which each cloud is a single point."""
+        return self._around(self.equations.points.mean(-1, keepdim=True), self.mismatch.spread)
+
+    @functools.cached_property
     def rough(self) -> Regression:
-        """A regression for long searches. Each cloud is a single point, and all directions weigh
-        about alike, which opens the narrow valleys that a noise-free direction makes in the loss."""
+        """The coarse one with all directions weighing about alike, for long searches. That opens
+        the narrow valleys which a noise-free direction makes in the loss."""
         variances = self.mismatch.spread.diagonal()
-        usual = variances.mean(0)
-        width = (self.model.box[1] - self.model.box[0])[self.model.structure.unknown].to(usual)
-        usual = usual + width**2 * (usual / width**2).mean() / 2 + 1e-150
+        usual = variances.mean(0) + self._even_spread / 2
         size = (variances / usual).mean(1, keepdim=True)
         spread = torch.diag_embed((size + 0.1) * usual).permute(1, 2, 0)
         return self._around(self.equations.points.mean(-1, keepdim=True), spread)
+
+    @functools.cached_property
+    def _even_spread(self) -> Tensor:
+        """Each state's variance if the noise were shared out evenly, in units of the box."""
+        usual = self.mismatch.spread.diagonal().mean(0)
+        width = (self.model.box[1] - self.model.box[0])[self.model.structure.unknown].to(usual)
+        return width**2 * ((usual / width**2).mean() + 1e-30)
 
     def expected(self, regression: Regression) -> list[float]:
         """The χ² that sampling noise alone would give, for each set of equations."""
         if self.mismatch.scatter is None:
             inverses = self._precisions(self.mismatch.spread)
             pairs = zip(regression.precisions, inverses, strict=True)
-            return [float(torch.linalg.solve(b, a).diagonal(dim1=1, dim2=2).sum()) for a, b in pairs]
+            return [
+                float(torch.linalg.solve(b, a).diagonal(dim1=1, dim2=2).sum()) for a, b in pairs
+            ]
         return [max(noise, 1e-12) for noise in regression.chi_squared(self.mismatch.scatter)]
 
     def misfits(self, regression: Regression) -> list[float]:
@@ -87,15 +99,20 @@ class Checked:
         spread, paths, doubt = spread.permute(2, 0, 1), self.mismatch.paths, self.mismatch.doubt
         variances = spread.diagonal(dim1=1, dim2=2)
         # The floors keep one quiet group, or one noise-free direction, from outweighing all others.
-        spread = spread + torch.diag_embed(1e-4 * (variances + variances.mean(0)) + 1e-150)
+        spread = spread + torch.diag_embed(1e-3 * variances + 4e-4 * self._even_spread)
         inverse = torch.linalg.inv(spread)
-        excess = spread.new_zeros(len(spread), 1, 1)  # the rule's error², in sampling errors
-        if doubt is not None:
-            excess += paths * torch.einsum("an,nab,bn->n", doubt, inverse, doubt)[:, None, None]
-        of_mean = inverse * paths / (1 + COHERENCE * excess)
-        if not self.model.noise_functions:
-            return (of_mean,)
-        d = spread.shape[1]
-        units = symmetric(torch.eye(d * (d + 1) // 2).to(spread), d)
-        half = torch.einsum("nab,bck->nack", inverse, units)
-        return of_mean, torch.einsum("nack,ncal->nkl", half, half) * paths / (2 + 2 * excess)
+        d, precisions = spread.shape[1], [inverse * paths]
+        if self.model.noise_functions:
+            units = symmetric(torch.eye(d * (d + 1) // 2).to(spread), d)
+            half = (inverse @ units.flatten(1)).unflatten(2, (d, -1))
+            precisions.append(
+                half.flatten(1, 2).mT @ half.transpose(1, 2).flatten(1, 2) * paths / 2
+            )
+        if doubt is None:
+            return tuple(precisions)
+        # The rule's error squared, in sampling errors. That of the mean also spoils the covariance.
+        errors = doubt.T.split([precision.shape[1] for precision in precisions], dim=1)
+        excess = [e[:, None] @ w @ e[..., None] for e, w in zip(errors, precisions, strict=True)]
+        return tuple(
+            w / (1 + excess[0] + COHERENCE * e) for w, e in zip(precisions, excess, strict=True)
+        )

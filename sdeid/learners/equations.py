@@ -29,7 +29,7 @@ class Mismatch:
     residuals: Tensor  # (rates, groups): observed less predicted
     spread: Tensor  # (d, d, groups): the covariance of one path's residual, for the weights
     paths: int
-    doubt: Tensor | None = None  # (d, groups): the size of the mean equation's own error
+    doubt: Tensor | None = None  # like `residuals`: an estimate of the equations' own error
     scatter: Tensor | None = None  # like `residuals`, but sampling noise alone
 
 

@@ -17,7 +17,7 @@ from sdeid.sde.base import outer
 from sdeid.sde.structure import Structure
 
 STARTS = 20_000
-NUGGET = 0.02
+NUGGET = 0.05
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ class _Equations(Equations):
         second = self._covariance + outer(mean[:, None])
         usual = second.mean(2).diagonal()
         _, g = model.coefficients(self._at)
-        spread = outer(g[self._free]) * self._h + NUGGET * usual.diag()[..., None]
+        spread = outer(g[self._free]) * self._h
+        spread = spread + NUGGET * torch.diag_embed(usual + 2 * spread.diagonal()).permute(1, 2, 0)
         if not noise.any():
             spread = usual.diag()[..., None].expand_as(second)
         return Mismatch(torch.cat([mean, lower_triangle(second) - noise]), spread, self._paths)

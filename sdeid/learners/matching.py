@@ -17,7 +17,8 @@ from sdeid.optim.levenberg_marquardt import LevenbergMarquardt
 
 MAX_PASSES = 5
 MAX_RESTARTS = 4
-POOR_FIT = 20.0  # a misfit of the drift that no missing Itô correction explains
+POOR_FIT = 2.0
+POOR_FIT_BEFORE_ITO = 20.0  # a Hamiltonian drift lacks its Itô correction until H1 is known
 
 
 def match_moments(
@@ -51,12 +52,19 @@ class _Matcher:
     def fit_drift(self) -> Checked:
         blank = self.equations.new_model(self.families[0], self.generator)
         blank = blank.with_theta(torch.zeros_like(blank.theta()))
-        current = self._check(Solution(blank, 0), "start")
-        for family in self.families:
-            fit = self._new_drift(family, current.model, current.rough)
+        start = current = self._check(Solution(blank, 0), "start")
+        coupled = blank.structure.hamiltonian and blank.noise_functions
+        for family in (*self.families, self.families[-1]):
+            fit = self._new_drift(family, blank, start.rough)
             current = fit if current.model is blank or fit.beats(current) else current
             self._family = family if current is fit else self._family
-            if current.misfits(current.rough)[0] < POOR_FIT:
+            poor = current.misfits(current.rough)[0] > (
+                POOR_FIT_BEFORE_ITO if coupled else POOR_FIT
+            )
+            full = any(function.full for function in current.model.drift_functions)
+            # Only a network can end elsewhere on a second try.
+            repeat = family is self.families[-1] and fit.model.drift_functions[0].linear
+            if not poor or not full or repeat:
                 break
         return current
 
@@ -72,8 +80,10 @@ class _Matcher:
                 found = Solution(found.model, found.freedom + current.freedom)
                 if current.model.drift_functions[0].linear:
                     # The drift was bent to make up for the Itô correction; it is cheap to redo.
-                    around = Checked(self.equations, found.model, 0, self.equations.mismatch(found.model))
-                    current = self._new_drift(self._family, found.model, around.regression)
+                    around = Checked(
+                        self.equations, found.model, 0, self.equations.mismatch(found.model)
+                    )
+                    current = self._new_drift(self._family, found.model, around.rough)
                 else:
                     current = self._check(found, "noise")
             limit = 1 + 6 / math.sqrt(noise.counts[0])
@@ -83,40 +93,40 @@ class _Matcher:
         return current
 
     def refine(self, current: Checked) -> Checked:
-        """Fit the drift and the noise in turn, which is cheap, until the fit is near its end.
-
-        Hamiltonians then take joint steps, in which the mean equations inform H1 too, through the
-        Itô correction.
-        """
-        coupled = current.model.structure.hamiltonian and bool(current.model.noise_functions)
-        joint = False
+        """Improve the fit on the coarse regression, which is cheap, and finish on the full one."""
+        finishing = False
         for remaining in reversed(range(MAX_PASSES)):
             previous = current
-            current = self._check(self._improve(previous, joint), "refine")
+            current = self._check(self._improve(previous, finishing), "refine")
             regression = previous.regression
             moved = regression.predict(current.model) - regression.predict(previous.model)
             misses = regression.chi_squared(current.mismatch.residuals)
             sets = zip(regression.chi_squared(moved), misses, regression.counts, strict=True)
             shift = sum(count * move / (miss + 1e-300) for move, miss, count in sets)
-            if shift < current.freedom and joint == coupled:  # less than the fit's sampling error
+            if finishing and shift < current.freedom:  # less than the fit's sampling error
                 break
             slowing = current.misfit < 1.5 or current.misfit > 0.8 * previous.misfit
-            joint = coupled and (joint or slowing or remaining <= 2)
+            finishing = finishing or slowing or remaining <= 2
         assert self.best
         return current if current.misfit < 2 * max(1, self.best.misfit) else self.best
 
-    def _improve(self, around: Checked, joint: bool) -> Solution:
+    def _improve(self, around: Checked, finishing: bool) -> Solution:
+        """Fit the drift and the noise in turn. Hamiltonians finish with joint steps instead, in
+        which the mean equations inform H1 too, through the Itô correction."""
+
         def at_most(iterations: int) -> LevenbergMarquardt:
             return replace(self.optimizer, iterations=min(self.optimizer.iterations, iterations))
 
-        if joint:
-            return solve(around.regression, around.model, at_most(2), rounds=1)
-        drift = solve(around.regression.only("drift"), around.model, at_most(15), rounds=4)
-        if not around.model.noise_functions:
-            return drift
-        rounds = 6 if around.model.linear_noise else 2
-        noise = solve(around.regression.only("noise"), drift.model, at_most(4), rounds)
-        return Solution(noise.model, drift.freedom + noise.freedom)
+        model, regression = around.model, around.regression if finishing else around.coarse
+        if finishing and model.structure.hamiltonian and model.noise_functions:
+            return solve(regression, model, at_most(2), rounds=1)
+        noise = Solution(model, 0)
+        if model.noise_functions:
+            noise = solve(
+                regression.only("noise"), model, at_most(4), 6 if model.linear_noise else 2
+            )
+        drift = solve(regression.only("drift"), noise.model, at_most(15), 1 if finishing else 4)
+        return Solution(drift.model, drift.freedom + noise.freedom)
 
     def _new_drift(self, family: Family, model: FittedSDE, regression: Regression) -> Checked:
         functions = self.equations.new_model(family, self.generator).drift_functions

@@ -14,8 +14,6 @@ from sdeid.optim import evidence
 from sdeid.optim.levenberg_marquardt import LevenbergMarquardt, Quadratic
 from sdeid.resources import require_memory
 
-LEAST_LEVEL = 1e-6
-
 
 class Solution(NamedTuple):
     model: FittedSDE
@@ -28,8 +26,8 @@ def solve(
     """Alternate three steps until the evidence stops rising.
 
     Minimise the penalised loss; tune the penalty; let each function grow where the data could
-    determine more. Each round rescales the precisions to the residuals' actual size, so that a
-    model still too stiff for the data is not mistaken for a precise one.
+    determine more. Each round lowers the precisions to the residuals' actual size, so that a
+    model still too stiff for the data is not mistaken for a precise one. With no rounds, only θ changes.
     """
     part, counts, freedom, best = regression.part, regression.counts, 0.0, math.inf
     if part == "drift" and model.noise_functions:  # hold the Itô correction fixed, once and for all
@@ -39,19 +37,21 @@ def solve(
         bare, freedom = solve(regression, bare, optimizer, rounds)
         return Solution(model.with_functions(list(bare.drift_functions), "drift"), freedom)
 
+    if len(model.functions(part)) > 1 and _is_linear(regression, model) and rounds:
+        return _row_by_row(regression, model, optimizer, rounds)
+
     nothing = regression.chi_squared(torch.cat(regression.targets))
-    for remaining in reversed(range(rounds)):
+    for remaining in reversed(range(max(rounds, 1))):
         functions, theta = model.functions(part), model.theta(part)
         what = f"Second-order steps in {len(theta):,} parameters"
         remedy = "Use a smaller model, or optimizer=adam."
         require_memory(200 * len(theta) ** 2, theta.device, what, remedy)
-        linear = all(f.linear for f in functions) and (part == "drift" or model.linear_noise)
-        exact = regression.linearise(model) if linear and len(counts) == 1 else None
+        exact = regression.linearise(model) if _is_linear(regression, model) else None
 
         # A poor start can miss by far more than no model at all; the penalty would then crush it.
         misses = map(min, [2 * exact.loss] if exact else regression.misses(model), nothing)
         left = max(0.1, 1 - freedom / sum(counts))  # a fit absorbs the rest of the residuals
-        levels = [max(miss / (n * left), LEAST_LEVEL) for miss, n in zip(misses, counts, strict=True)]
+        levels = [max(miss / (n * left), 1) for miss, n in zip(misses, counts, strict=True)]
         problem: _Linear | _Nonlinear
         if exact:
             problem = _Linear(Quadratic(*(term / levels[0] for term in exact)), theta)  # type: ignore[arg-type,operator]
@@ -62,8 +62,12 @@ def solve(
         theta, local = optimizer.minimise(problem, theta, prior.precision, _alike(functions))
         level = 2 * local.loss / (sum(counts) * left)
         # If the noise was far overrated, tuning now would throw away terms that the data need.
-        early = level < 0.25 and min(levels) > LEAST_LEVEL
-        prior, posterior = evidence.tune(prior, local, theta, rounds=0 if early else 6)
+        early = level < 0.25 and max(levels) > 1
+        priors = [prior]
+        if rounds and not early and best == math.inf and all(f.linear for f in functions):
+            priors.append(prior.loosened())  # terms priced out on poorer data may deserve a place
+        tunings = (evidence.tune(p, local, theta, 0 if early or not rounds else 6) for p in priors)
+        prior, posterior = min(tunings, key=lambda tuning: tuning[1].cost)
         freedom = float(posterior.determined.sum())
         if exact or problem.loss(posterior.mean) < local.loss + freedom:
             theta = posterior.mean  # the step to the new prior's minimum holds up
@@ -71,22 +75,47 @@ def solve(
         settings = prior.settings.split([len(function.settings) for function in functions])
         tuned = [
             replace(function, theta=values, settings=setting)
-            for function, values, setting in zip(functions, theta.split(sizes), settings, strict=True)
+            for function, values, setting in zip(
+                functions, theta.split(sizes), settings, strict=True
+            )
         ]
         model = model.with_functions(tuned, part)
 
-        cost = posterior.cost + sum(n * math.log(s) / 2 for n, s in zip(counts, levels, strict=True))
+        cost = posterior.cost + sum(
+            n * math.log(s) / 2 for n, s in zip(counts, levels, strict=True)
+        )
         if not remaining or cost > best - 2:
             break
         if early:
             continue
         shares = posterior.determined.split(sizes)
         grown = [function.enlarged(share) for function, share in zip(tuned, shares, strict=True)]
-        steady = abs(level - 1) < 0.05
+        steady = abs(level - 1) < 0.05 or max(levels) == 1
         if steady and grown == tuned and all(function.linear for function in tuned):
             break
         model, best = model.with_functions(grown, part), cost
     return Solution(model, freedom)
+
+
+def _is_linear(regression: Regression, model: FittedSDE) -> bool:
+    part = regression.part
+    linear = all(function.linear for function in model.functions(part))
+    return linear and len(regression.targets) == 1 and (part == "drift" or model.linear_noise)
+
+
+def _row_by_row(
+    regression: Regression, model: FittedSDE, optimizer: LevenbergMarquardt, rounds: int
+) -> Solution:
+    """Choose each row's terms and penalty alone, which costs far less than all rows at once. One
+    joint solve then makes use of the correlations between them."""
+    variances = torch.linalg.inv(regression.precisions[0]).diagonal(dim1=1, dim2=2)
+    functions = []
+    for row, function in enumerate(model.functions(regression.part)):
+        target, precision = regression.targets[0][row, None], 1 / variances[:, row, None, None]
+        alone = replace(regression, targets=(target,), precisions=(precision,), part="drift")
+        single = replace(model, drift_functions=(function,), noise_functions=())
+        functions += solve(alone, single, optimizer, rounds).model.drift_functions
+    return solve(regression, model.with_functions(functions, regression.part), optimizer, rounds=0)
 
 
 @dataclass(frozen=True)
@@ -96,6 +125,9 @@ class _Nonlinear:
 
     def loss(self, theta: Tensor) -> float:
         return sum(self.regression.misses(self.model.with_theta(theta, self.regression.part))) / 2
+
+    def gradient(self, theta: Tensor) -> Tensor:
+        return self.regression.gradient(self.model.with_theta(theta, self.regression.part))
 
     def linearise(self, theta: Tensor) -> Quadratic:
         return self.regression.linearise(self.model.with_theta(theta, self.regression.part))
@@ -110,6 +142,9 @@ class _Linear:
 
     def loss(self, theta: Tensor) -> float:
         return self.linearise(theta).loss
+
+    def gradient(self, theta: Tensor) -> Tensor:
+        return self.linearise(theta).gradient
 
     def linearise(self, theta: Tensor) -> Quadratic:
         return self.quadratic.moved(theta - self.origin)

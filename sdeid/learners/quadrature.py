@@ -14,14 +14,14 @@ from sdeid.learners.base import Learner
 from sdeid.learners.equations import Equations, Mismatch
 from sdeid.learners.rules import Rule, named_rule
 from sdeid.models.fields import clipped_cholesky
-from sdeid.models.fitted import FittedSDE, lower_triangle
+from sdeid.models.fitted import FittedSDE, lower_triangle, symmetric
 from sdeid.resources import chunks, parallel_map
 from sdeid.sde.base import outer
 from sdeid.sde.integrators import rk4
 from sdeid.sde.structure import Structure
 
 PATHS_FOR_A_WEIGHT = 400
-FINE_STEPS = 16
+FINE_STEPS = 10
 
 
 @dataclass(frozen=True)
@@ -109,9 +109,12 @@ class QuadratureEquations(Equations):
         residuals = sample(slice(None))
         residuals[d:] -= lower_triangle(self._rule_variance(model, covariance))
         scatter = (sample(slice(0, None, 2)) - sample(slice(1, None, 2))) / 2
-        scatter[:d] = scatter[:d].hypot(doubt).copysign(scatter[:d])
+        scatter += doubt
         # A start's own scatter would bias its weight: low draws would count for more.
         spread = covariance[:, :, self._neighbours].mean(-1)
+        if noise.any():
+            predicted = clipped_cholesky(covariance - symmetric(residuals[d:], d))
+            spread = (spread + outer(predicted)) / 2
         return Mismatch(residuals, spread, paths, doubt, scatter)
 
     def _path_residuals(self, model: FittedSDE, starts: slice) -> Tensor:
@@ -140,24 +143,25 @@ class QuadratureEquations(Equations):
         each rule keeps its own order.
         """
         d = self.structure.dimension
-        x, inputs = self._starts[:d], self._starts[d:]
-        box = model.box.to(x)[:, :d, None]
+        start, inputs = self._starts[:d], self._starts[d:]
+        box = model.box.to(start)[:, :d, None]
 
-        def drift(x: Tensor) -> Tensor:
-            return model.rates(torch.cat([x.clamp(*box), inputs]), "drift")
+        def rates(integral: Tensor) -> Tensor:
+            return model.rates(torch.cat([(start + integral[:d]).clamp(*box), inputs]))
 
-        time, error = 0.0, -x
+        time, integral = 0.0, torch.zeros_like(rates(0 * start))
+        rule = torch.zeros_like(integral)
         for end, weight in zip([*self._times, self._horizon], [*self.weights, 0], strict=True):
             steps = round(FINE_STEPS * (end - time) / self._horizon + 0.49)
             for _ in range(steps):
-                h = x.new_full((), (end - time) / steps)
-                x = rk4(lambda x, h, dw, ito: h * drift(x), x, h, h)
-            time, error = end, error - weight * drift(x)
-        return error + x
+                h = start.new_full((), (end - time) / steps)
+                integral = rk4(lambda x, h, dw, ito: h * rates(x), integral, h, h)
+            time, rule = end, rule + weight * rates(integral)
+        return integral - rule
 
     @functools.cached_property
     def _neighbours(self) -> Tensor:
-        count = max(2, -(-PATHS_FOR_A_WEIGHT // self._data.paths))
+        count = max(2 * len(self._starts), -(-PATHS_FOR_A_WEIGHT // self._data.paths))
         return clouds.neighbours(self._starts, min(count, 20))
 
     @functools.cached_property

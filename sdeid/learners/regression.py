@@ -32,7 +32,9 @@ class Regression:
 
     def only(self, part: Part) -> Regression:
         keep = {"drift": slice(0, 1), "noise": slice(1, 2), "both": slice(None)}[part]
-        return replace(self, targets=self.targets[keep], precisions=self.precisions[keep], part=part)
+        return replace(
+            self, targets=self.targets[keep], precisions=self.precisions[keep], part=part
+        )
 
     def among(self, groups: slice | Tensor) -> Regression:
         return replace(
@@ -58,14 +60,24 @@ class Regression:
 
     def chi_squared(self, residuals: Tensor) -> list[float]:
         """Σᵢ rᵢᵀ Wᵢ rᵢ for each set."""
-        sets = residuals.T.split([len(target) for target in self.targets], dim=1)
-        return [
-            float((r[:, :, None] * precision * r[:, None]).sum())
-            for r, precision in zip(sets, self.precisions, strict=True)
-        ]
+        terms = (residuals * self._weigh(residuals)).split([len(rows) for rows in self.targets])
+        return [float(term.sum()) for term in terms]
 
     def misses(self, model: FittedSDE) -> list[float]:
         return self.chi_squared(self.predict(model) - torch.cat(self.targets))
+
+    def gradient(self, model: FittedSDE) -> Tensor:
+        """Jᵀ W r alone, by one backward pass."""
+
+        def of_chunk(chunk: Regression) -> Tensor:
+            theta = model.theta(self.part).requires_grad_()
+            predicted = (
+                model.with_theta(theta, self.part).rates(chunk.points, self.part) @ self.weights
+            )
+            weighted = chunk._weigh(predicted.detach() - torch.cat(chunk.targets))
+            return torch.autograd.grad(predicted, theta, weighted)[0]
+
+        return torch.stack(self._map(model, of_chunk)).sum(0)
 
     def linearise(self, model: FittedSDE) -> Quadratic:
         """Jᵀ W r and Jᵀ W J, block by block: most functions touch only a few rows."""
@@ -74,13 +86,19 @@ class Regression:
         )
         return Quadratic(float(sum(losses)), sum(gradients), sum(curvatures))  # type: ignore[arg-type]
 
+    def _weigh(self, residuals: Tensor) -> Tensor:
+        sets = zip(
+            residuals.split([len(rows) for rows in self.targets]), self.precisions, strict=True
+        )
+        return torch.cat([(precision.permute(1, 2, 0) * r).sum(1) for r, precision in sets])
+
     def _linearise(self, model: FittedSDE) -> tuple[Tensor, Tensor, Tensor]:
         residual = (model.rates(self.points, self.part) @ self.weights - torch.cat(self.targets)).T
         precision = residual.new_zeros(*residual.shape, residual.shape[1])
         edges = [0, *itertools.accumulate(len(target) for target in self.targets)]
         for (low, high), block in zip(itertools.pairwise(edges), self.precisions, strict=True):
             precision[:, low:high, low:high] = block
-        weighted = (precision * residual[:, None]).sum(2)
+        weighted = self._weigh(residual.T).T
 
         blocks = model.jacobian(self.points, self.weights, self.part)
         flat = [block.values.flatten(0, 1) for block in blocks]

@@ -27,6 +27,11 @@ class Function(ABC):
     linear: ClassVar[bool] = False  # in theta
 
     @property
+    def full(self) -> bool:
+        """Whether it has little room left to grow."""
+        return True
+
+    @property
     def terms(self) -> int:
         """How many values an evaluation holds for each point."""
         return len(self.theta)

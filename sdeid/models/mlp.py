@@ -72,7 +72,11 @@ class Network(Function):
             return affine(biases[-1], matrices[-1], x) * self.scale[:, None]
 
         w = (matrices[0] / self.half_width)[..., : self.states].mT
-        factor, slope, rows = matrices[-1] * self.scale, torch.addcmul(x.new_ones(()), x, x, value=-1), []
+        factor, slope, rows = (
+            matrices[-1] * self.scale,
+            torch.addcmul(x.new_ones(()), x, x, value=-1),
+            [],
+        )
         for order in range(1, max(orders) + 1):
             factor = (factor[..., None, :] * w[..., None, :, :]).flatten(-3, -2)
             if order not in orders:

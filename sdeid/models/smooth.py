@@ -40,6 +40,10 @@ class Series(Function):
         return chebyshev.basis(self.exponents, self.theta.device)
 
     @property
+    def full(self) -> bool:
+        return len(self.exponents) >= 0.6 * self.max_terms
+
+    @property
     def _signed(self) -> int:
         return self.box.shape[1] + 2
 
@@ -71,11 +75,20 @@ class Series(Function):
 
     def enlarged(self, determined: Tensor) -> Self:
         used = list(itertools.compress(self.exponents, (determined > DETERMINED).tolist()))
-        # Look at least two degrees ahead: an even function has no odd terms to show the way.
-        if self._most_likely(_beyond(used, stride=0)) <= set(self.exponents):
+        if not used:
             return self
-        terms = self._most_likely(_beyond(used, stride=0.25))
-        exponents = tuple(sorted(terms, key=lambda term: (sum(term), term)))
+        # A new term needs a prior variance near that of the faintest term in use.
+        limit = float((_traits(tuple(used)) @ self.settings.cpu()).max()) + 3
+
+        def wanted(stride: float) -> set[tuple[int, ...]]:
+            near = tuple(_beyond(used, stride))
+            likely = (_traits(near) @ self.settings.cpu() < limit).tolist()
+            terms = set(itertools.compress(near, likely)) | set(near) & set(self.exponents)
+            return self._most_likely(chebyshev.with_lower_terms(terms))
+
+        if wanted(stride=0) <= set(self.exponents):
+            return self
+        exponents = tuple(sorted(wanted(stride=0.25), key=lambda term: (sum(term), term)))
         old = dict(zip(self.exponents, self.theta.tolist(), strict=True))
         theta = self.theta.new_tensor([old.get(term, 0.0) for term in exponents])
         return replace(self, exponents=exponents, theta=theta)
@@ -135,6 +148,7 @@ def _traits(exponents: chebyshev.Exponents) -> Tensor:
 
 
 def _beyond(terms: list[tuple[int, ...]], stride: float) -> set[tuple[int, ...]]:
+    """Look at least two degrees ahead: an even function has no odd terms to show the way."""
     return chebyshev.with_lower_terms(
         {
             (*term[:j], power + 2 + int(stride * power), *term[j + 1 :])

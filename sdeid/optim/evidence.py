@@ -28,6 +28,9 @@ class Prior:
     def precision(self) -> Tensor:
         return (self.traits @ self.settings).clamp_max(MAX_LOG_PRECISION).exp()
 
+    def loosened(self) -> "Prior":
+        return replace(self, settings=self.settings / 4)
+
 
 class Posterior(NamedTuple):
     mean: Tensor
@@ -46,7 +49,9 @@ def posterior(local: Quadratic, theta: Tensor, prior: Prior) -> Posterior:
     loss = local.moved(step).loss
     occam = factor.diagonal().log().sum() - precision.log().sum() / 2
     determined = (covariance * local.curvature).sum(1).clamp(0, 1)
-    cost = loss + float(precision @ mean.square() / 2 + occam + TETHER * prior.settings.square().sum() / 2)
+    cost = loss + float(
+        precision @ mean.square() / 2 + occam + TETHER * prior.settings.square().sum() / 2
+    )
     return Posterior(mean, covariance, determined, cost)
 
 

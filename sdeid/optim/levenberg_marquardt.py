@@ -26,6 +26,8 @@ class Quadratic(NamedTuple):
 class LeastSquares(Protocol):
     def loss(self, theta: Tensor) -> float: ...
 
+    def gradient(self, theta: Tensor) -> Tensor: ...
+
     def linearise(self, theta: Tensor) -> Quadratic: ...
 
 
@@ -84,11 +86,18 @@ class LevenbergMarquardt:
                 predicted = -float(step @ (gradient + curvature @ step / 2))
                 loss = problem.loss(theta + step)
                 decrease = value - loss - _penalty(theta + step, precision)
+                if decrease < predicted / 2 and predicted > self.tolerance:
+                    # The step left a curved valley. A second one with the same matrix leads back.
+                    slope = problem.gradient(theta + step) + precision * (theta + step)
+                    bent = step - torch.cholesky_solve(slope[:, None], factor)[:, 0]
+                    bent_loss = problem.loss(theta + bent)
+                    if (gain := value - bent_loss - _penalty(theta + bent, precision)) > decrease:
+                        step, loss, decrease = bent, bent_loss, gain
                 if decrease > 0:
                     break
                 if not predicted > self.tolerance / 100:
                     return theta, local
-                damping = max(10 * damping, 1e-7)
+                damping = max(4 * damping, 1e-7)
             theta = theta + step
             local = local.moved(step)._replace(loss=loss)
             # A step that did just what was predicted has reached the bottom of a true quadratic.

@@ -9,8 +9,8 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from sdeid.analysis.errors import aligned_hamiltonians, grid
-from sdeid.analysis.paths import same_noise_paths
-from sdeid.report import style
+from sdeid.report import predictions, style
+from sdeid.report.view import View
 from sdeid.sde.base import SDE
 
 MAX_PANELS = 4  # states or variables shown side by side
@@ -20,9 +20,7 @@ MAX_PANELS = 4  # states or variables shown side by side
 class Comparison:
     true: SDE
     models: dict[str, SDE]
-    region: Tensor  # (2, variables): where the Hamiltonians are scored
-    start: Tensor  # (variables,): of the predicted path
-    duration: float
+    view: View
     seed: int
 
     def figures(self) -> Iterator[tuple[str, Figure]]:
@@ -31,7 +29,12 @@ class Comparison:
             yield "gradients", self._gradients()
         if len(self._hamiltonian_models) < len(self.models):
             yield "coefficients", self._coefficients()
-        yield "paths", self._paths()
+        yield "paths", predictions.paths_figure(self.true, self.models, self.view, self.seed)
+        if self.view.cloud:
+            yield (
+                "densities",
+                predictions.cloud_figure(self.true, self.models, self.view, self.seed),
+            )
 
     @property
     def _hamiltonian_models(self) -> dict[str, SDE]:
@@ -40,12 +43,12 @@ class Comparison:
     def _hamiltonians(self) -> Figure:
         """On the plane of the first momentum and position, through the region's centre."""
         plane = [0, self.true.structure.dimension // 2]
-        mesh = grid(self.region[:, plane], 41)
-        points = self.region.mean(0)[:, None, None].repeat(1, *mesh.shape[1:])
+        mesh = grid(self.view.region[:, plane], 41)
+        points = self.view.region.mean(0)[:, None, None].repeat(1, *mesh.shape[1:])
         points[plane] = mesh
         columns: list[tuple[str, Tensor, str]] = []
         for name, model in self._hamiltonian_models.items():
-            truth, learnt = aligned_hamiltonians(self.true, model, self.region, points)
+            truth, learnt = aligned_hamiltonians(self.true, model, self.view.region, points)
             columns = columns or [("true", truth, "viridis")]
             if len(self.models) == 1:
                 columns.append(("learnt", learnt, "viridis"))
@@ -66,7 +69,7 @@ class Comparison:
         """Lines across the domain along each variable, through the start: (variables, cut, n)."""
         low, high = self.true.box
         count = min(variables, MAX_PANELS)
-        points = self.start.clamp(low, high)[:, None, None].repeat(1, count, 101)
+        points = self.view.start.clamp(low, high)[:, None, None].repeat(1, count, 101)
         for j in range(count):
             points[j, j] = torch.linspace(low[j], high[j], 101)
         return points
@@ -76,7 +79,7 @@ class Comparison:
         along = points.diagonal().T
         curves = {}
         for name, model in self._hamiltonian_models.items():
-            values = aligned_hamiltonians(self.true, model, self.region, points)
+            values = aligned_hamiltonians(self.true, model, self.view.region, points)
             curves["true"], curves[name] = (value.diff() / along.diff() for value in values)
         states = self.true.structure.states
         labels = [[f"∂H{k}/∂{x}" for x in states] for k in range(1 + self.true.structure.noises)]
@@ -98,42 +101,15 @@ class Comparison:
     def _curves(self, along: Tensor, curves: dict[str, Tensor], labels: list[list[str]]) -> Figure:
         """One panel for each quantity and cut; a curve holds (quantities, cuts, n)."""
         figure, axes = style.panels(len(labels), len(along))
-        truth = curves.pop("true")
+        truth = curves["true"]
         for k, row in enumerate(axes):
             size = float(truth[k].nan_to_num().abs().max())
             for j, panel in enumerate(row):
-                panel.plot(along[j], truth[k, j], **style.TRUE)
-                for (name, values), look in zip(curves.items(), style.line_styles(), strict=False):
-                    panel.plot(along[j], values[k, j], label=name, **look)
+                for values, look in zip(curves.values(), style.looks(curves), strict=True):
+                    panel.plot(along[j], values[k, j], **look)
                 low, high = panel.get_ylim()  # a flat curve should look flat
                 margin = max(0, size / 5 - (high - low)) / 2
                 name = self.true.structure.variables[j]
                 panel.set(xlabel=name, ylabel=labels[k][j], ylim=(low - margin, high + margin))
-        style.legend(figure)
-        return figure
-
-    def _paths(self) -> Figure:
-        models, names = list(self.models.values()), self.true.structure.states
-        times, paths = same_noise_paths(self.true, models, self.start[:, None], self.duration, self.seed)
-        paths = paths[..., 0]
-        shown = [0] if len(names) == 1 else [0, len(names) // 2]
-        figure = Figure(figsize=(10.5, 4.2), layout="constrained")
-        layout = [["phase", str(j), str(j)] for j in [*shown, "gap"]]
-        axes = figure.subplot_mosaic([row[len(shown) == 1 :] for row in layout])
-        looks = [style.TRUE] + [
-            {**look, "label": name} for name, look in zip(self.models, style.line_styles(), strict=False)
-        ]
-        for path, look in zip(paths, looks, strict=True):
-            for j in shown:
-                axes[str(j)].plot(times, path[:, j], **look)
-            if "phase" in axes:
-                axes["phase"].plot(*path[:, shown].T, **look)
-            if look is not style.TRUE:
-                axes["gap"].plot(times, (path - paths[0]).norm(dim=1), **look)
-        for j in shown:
-            axes[str(j)].set(ylabel=names[j])
-        if "phase" in axes:
-            axes["phase"].set(xlabel=names[shown[0]], ylabel=names[shown[1]])
-        axes["gap"].set(xlabel="t", ylabel="distance\nfrom true")
         style.legend(figure)
         return figure

@@ -13,7 +13,9 @@ def loss_figure(stages: list[str], losses: list[float]) -> Figure:
     if set(stages) == {"adam"}:
         panel.set(xlabel="epoch", ylabel="published loss")
     else:
-        for stage, colour, marker in zip(dict.fromkeys(stages), style.COLOURS, "osD^v", strict=False):
+        for stage, colour, marker in zip(
+            dict.fromkeys(stages), style.COLOURS, "osD^v", strict=False
+        ):
             chosen = np.array(stages) == stage
             panel.plot(steps[chosen], values[chosen], marker, color=colour, label=stage)
         panel.set(xlabel="pass over the data", ylabel="χ² an equation")

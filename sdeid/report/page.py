@@ -20,6 +20,7 @@ CAPTIONS = {
     "gradients": "The Hamiltonians' slopes, along lines through the predicted path's start.",
     "coefficients": "The Itô drift and the noise amplitude, along lines through the predicted "
     "path's start.",
+    "densities": "The density of a position at later times, from a cloud of starts.",
     "paths": "A phase portrait and time series from one start, under the same noise.",
 }
 

@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import matplotlib
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 # Okabe and Ito's colours, which colour-blind readers can tell apart; the dashes differ too.
 COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 DASHES = ("--", "-.", ":", (0, (5, 1)), (0, (3, 1, 1, 1, 1, 1)))
-TRUE: dict[str, Any] = {"color": "black", "linewidth": 1.0, "label": "true"}
+TRUE: dict[str, Any] = {"color": "black", "linewidth": 1.0}
 PANEL = (3.5, 2.8)  # inches
 
 SETTINGS: Any = {
@@ -31,9 +31,13 @@ def styled() -> Any:
     return matplotlib.rc_context(SETTINGS)
 
 
-def line_styles() -> Iterator[dict[str, Any]]:
-    for colour, dashes in zip(itertools.cycle(COLOURS), itertools.cycle(DASHES)):
-        yield {"color": colour, "linestyle": dashes, "linewidth": 1.3}
+def looks(names: Iterable[str]) -> list[dict[str, Any]]:
+    """A labelled line style for each name. The truth is always thin and black."""
+    others = (
+        {"color": colour, "linestyle": dashes, "linewidth": 1.3}
+        for colour, dashes in zip(itertools.cycle(COLOURS), itertools.cycle(DASHES))
+    )
+    return [{**(TRUE if name == "true" else next(others)), "label": name} for name in names]
 
 
 def panels(rows: int, columns: int, widen: float = 1) -> tuple[Figure, np.ndarray]:

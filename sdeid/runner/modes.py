@@ -103,11 +103,13 @@ def _simulate(config: Config, plan: Plan, model: SDE | None, record: Record) -> 
     return {"n_starts": data.starts, "n_observations": data.observations}
 
 
-def _evaluate(config: Config, subject: Subject, model: SDE, record: Record, known: Metrics) -> Metrics:
+def _evaluate(
+    config: Config, subject: Subject, model: SDE, record: Record, known: Metrics
+) -> Metrics:
     with record.stage("evaluate"):
         metrics: Metrics = field_errors(subject.system, model) | known
         if model.structure.hamiltonian:
-            metrics = hamiltonian_errors(subject.system, model, subject.region) | metrics
+            metrics = hamiltonian_errors(subject.system, model, subject.view.region) | metrics
     if config.plots:
         with record.stage("report"):
             _report(config, subject, model, record, metrics)
@@ -125,8 +127,7 @@ def _report(config: Config, subject: Subject, model: SDE, record: Record, metric
             stages, losses = ([row[key] for row in record.history] for key in ("stage", "loss"))
             yield "loss", loss_figure(stages, losses)
         models = {str(record.labels["learner"]): model}
-        view = subject.region, subject.start, subject.duration
-        yield from Comparison(subject.system, models, *view, config.seed).figures()
+        yield from Comparison(subject.system, models, subject.view, config.seed).figures()
 
     title = f"{record.labels['learner']} on {record.labels['system']}"
     table = metrics_table(metrics | {"seconds": record.seconds})

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 import yaml
-from torch import Tensor
 
 from sdeid.data.design import Design
 from sdeid.data.ensemble import require_room
-from sdeid.errors import SdeidError, require_count, require_positive
+from sdeid.errors import SdeidError, is_number, require_count, require_positive
 from sdeid.learners.base import Learner, Training
+from sdeid.report.view import Cloud, View
 from sdeid.runner.record import CONFIG_FILE
 from sdeid.runner.schema import Config, Evaluation, SystemFile, component, given, typed
 from sdeid.sampling.base import Sampler
@@ -25,9 +25,7 @@ class Subject:
 
     system: System
     design: Design  # its usual one
-    region: Tensor
-    start: Tensor
-    duration: float
+    view: View
 
     @classmethod
     def of(cls, file: dict[str, Any], overrides: dict[str, Any]) -> "Subject":
@@ -41,12 +39,17 @@ class Subject:
             raise SdeidError("Give evaluation.region as {name: [low, high]}.")
         region = read_box(definition.domain | ranges, structure.variables, "evaluation.region")
         start = evaluation.start or torch.lerp(*region, 0.75)[: structure.dimension].tolist()
-        if len(start) != structure.dimension:
-            raise SdeidError(f"Give evaluation.start one value each for {', '.join(structure.states)}.")
+        cloud = typed(Cloud, evaluation.cloud, "evaluation.cloud") if evaluation.cloud else None
+        lists = {"start": start}
+        lists |= {"cloud.mean": cloud.mean, "cloud.deviation": cloud.deviation} if cloud else {}
+        for key, values in lists.items():
+            if len(values) != structure.dimension or not all(map(is_number, values)):
+                names = ", ".join(structure.states)
+                raise SdeidError(f"Give evaluation.{key} one number each for {names}.")
         duration = 10 * design.horizon if evaluation.duration is None else evaluation.duration
         require_positive("evaluation.duration", duration)
         point = region.new_tensor([*start, *structure.inputs.values()])
-        return cls(system, design, region, point, duration)
+        return cls(system, design, View(region, point, duration, cloud))
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,10 @@ class Record:
         """Claim the folder. Unless the run finishes, metrics.json holds a status and no figures."""
         self.configuration = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
         self._claim()
-        handlers = [logging.FileHandler(self.folder / "run.log", encoding="utf-8"), logging.StreamHandler()]
+        handlers = [
+            logging.FileHandler(self.folder / "run.log", encoding="utf-8"),
+            logging.StreamHandler(),
+        ]
         handlers[0].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         handlers[1].setLevel(logging.WARNING if self.in_sweep or not self._display.disable else 0)
         log.handlers, log.propagate = list(handlers), False
@@ -126,7 +129,9 @@ class Record:
         try:
             if not self.in_sweep and any(self.folder.iterdir()):
                 raise FileExistsError
-            with (self.folder / CONFIG_FILE).open("w" if self.in_sweep else "x", encoding="utf-8") as file:
+            with (self.folder / CONFIG_FILE).open(
+                "w" if self.in_sweep else "x", encoding="utf-8"
+            ) as file:
                 file.write(self.configuration)
         except FileExistsError:
             raise SdeidError(

@@ -21,6 +21,7 @@ class Evaluation:
     region: Any = None
     start: list[float] | None = None
     duration: float | None = None
+    cloud: Any = None
 
 
 @dataclass
@@ -67,6 +68,8 @@ def typed(kind: type[T], values: Any, where: str) -> T:
         except OmegaConfBaseException as error:
             cause = str(error).splitlines()[0]
             raise SdeidError(f"{prefix}{key} cannot be {value!r}: {cause}. Correct it.") from None
+    if missing := OmegaConf.missing_keys(schema):
+        raise SdeidError(f"{prefix}{min(missing)} is missing. Give it a value.")
     return kind(**checked)
 
 

@@ -23,7 +23,9 @@ MAX_SYSTEMS = 6
 
 def summarise(folder: Path) -> int:
     """Write summary.csv, the table and the plots. Return the number of unfinished jobs."""
-    jobs = {path.parent: read_metrics(path.parent) for path in sorted(folder.glob(f"*/{METRICS_FILE}"))}
+    jobs = {
+        path.parent: read_metrics(path.parent) for path in sorted(folder.glob(f"*/{METRICS_FILE}"))
+    }
     if not jobs:
         with contextlib.suppress(OSError):
             folder.rmdir()
@@ -53,10 +55,19 @@ def _row(path: Path, metrics: dict[str, Any]) -> dict[str, Any]:
         metrics |= {"status": "unfinished", "error": "The job was stopped, or is still running."}
     figures = {key: value for key, value in metrics.items() if not isinstance(value, dict | list)}
     seconds = sum(metrics.get("seconds", {}).values())
-    return {"learner": None, "seed": None, "error": None, **figures, "seconds": seconds, "folder": path.name}
+    return {
+        "learner": None,
+        "seed": None,
+        "error": None,
+        **figures,
+        "seconds": seconds,
+        "folder": path.name,
+    }
 
 
-def _figures(folder: Path, summary: Summary, finished: pd.DataFrame) -> Iterator[tuple[str, "Figure"]]:
+def _figures(
+    folder: Path, summary: Summary, finished: pd.DataFrame
+) -> Iterator[tuple[str, "Figure"]]:
     """The metrics; then, for each true system, the first seed of each setting laid over it."""
     from sdeid.report.comparison import Comparison
     from sdeid.report.sweep import metrics_figure
@@ -66,7 +77,9 @@ def _figures(folder: Path, summary: Summary, finished: pd.DataFrame) -> Iterator
     firsts = finished.drop_duplicates(summary.keys)
     configs = {index: saved_config(folder / name) for index, name in firsts["folder"].items()}
     for index, config in configs.items():
-        groups.setdefault(repr((config["system"], config["evaluation"], config["design"].get("horizon"))), []).append(index)  # type: ignore[arg-type]
+        groups.setdefault(
+            repr((config["system"], config["evaluation"], config["design"].get("horizon"))), []
+        ).append(index)  # type: ignore[arg-type]
     for number, indices in enumerate(list(groups.values())[:MAX_SYSTEMS], start=1):
         rows, config = firsts.loc[indices[:MAX_OVERLAID]], configs[indices[0]]
         differing = [key for key in summary.keys if rows[key].nunique(dropna=False) > 1]
@@ -75,9 +88,10 @@ def _figures(folder: Path, summary: Summary, finished: pd.DataFrame) -> Iterator
             for _, row in rows.iterrows()
         }
         subject = Subject.of(config["system"], config["evaluation"])
-        view = subject.region, subject.start, subject.duration
         shared = summary.label(rows.iloc[0], [key for key in summary.keys if key not in differing])
-        for name, figure in Comparison(subject.system, dict(models), *view, config["seed"]).figures():
+        for name, figure in Comparison(
+            subject.system, dict(models), subject.view, config["seed"]
+        ).figures():
             if len(groups) > 1:
                 figure.supxlabel(shared)
             yield f"{name}-{number}" if len(groups) > 1 else name, figure

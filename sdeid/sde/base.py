@@ -40,6 +40,8 @@ class SDE(ABC):
     def stratonovich(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The Stratonovich drift f − ½ Σₖ (∇gₖ) gₖ, and g."""
         f, g = self.coefficients(points)
+        if not g.numel():
+            return f, g
         slopes = self.along_noise(lambda shifted: self.coefficients(shifted)[1], points, g)
         return f - slopes.diagonal(dim1=1, dim2=2).sum(-1) / 2, g
 

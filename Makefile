@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+EXPERIMENTS := $(basename $(notdir $(wildcard conf/experiment/*.yaml)))
+
+.PHONY: help run test lint reproduce bench
+
+help: ## List the targets
+	@grep -E '^[a-z]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+run: $(READY) ## Fit the Kubo oscillator; ARGS="key=value ..." changes the run
+	$(BIN)/python -m sdeid system=kubo learner=gauss3 $(ARGS)
+
+lint: $(READY) ## Check style, types and imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint ## Run the checks and all tests
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+reproduce: $(READY) ## Reproduce the papers into outputs/reproduce; run it again to resume
+	@set -e; for name in $(EXPERIMENTS); do \
+		$(BIN)/python -m sdeid experiment=$$name hydra/launcher=joblib \
+			hydra.sweep.dir=outputs/reproduce/$$name $(ARGS); \
+	done
+
+bench: $(READY) ## Time sdeid beside its baselines
+	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -1,0 +1,22 @@
+"""Where and over what time a model is set beside the true system."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Cloud:
+    """Normally distributed starts, whose density is shown at later times."""
+
+    mean: list[float]
+    deviation: list[float]
+    times: list[float]
+
+
+@dataclass(frozen=True)
+class View:
+    region: Tensor  # (2, variables): where the Hamiltonians are scored
+    start: Tensor  # (variables,): of the predicted path
+    duration: float
+    cloud: Cloud | None
