@@ -31,7 +31,7 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
     """Write CSV in which no text, in a cell or a heading, opens as a spreadsheet formula."""
     texts = {name: table[name].map(_as_text) for name in table.select_dtypes(exclude="number")}
     with whole(path) as partial:
-        table.assign(**texts).rename(columns=_as_text).to_csv(partial, index=False)  # type: ignore[misc]
+        table.assign(**texts).rename(columns=_as_text).to_csv(partial, index=False)  # type: ignore[arg-type]
 
 
 def _as_text(value: Any) -> Any:

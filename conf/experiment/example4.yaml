@@ -6,6 +6,7 @@ defaults:
 plots: false
 sweep_plots: true
 evaluation:
+  start: [0.0, 0.0]
   duration: 20.0
   cloud: {mean: [0.0, 0.0], deviation: [0.0, 0.3162], times: [0.5, 1.0, 10.0]}
 hydra:

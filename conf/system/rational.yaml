@@ -9,5 +9,5 @@ domain: {p: [-4, 4], q: [-4, 4]}
 design: {starts: 1200, paths: 100, horizon: 0.5}
 evaluation:
   region: {p: [-1, 1], q: [-1, 1]}
-  start: [0.0, -1.0]
+  start: [0.5, 0.5]
   duration: 10.0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -14,7 +14,6 @@ from sdeid.errors import require_positive
 from sdeid.learners.descent import descend
 from sdeid.learners.equations import Equations, Progress
 from sdeid.learners.matching import match_moments
-from sdeid.models.fitted import FittedSDE
 from sdeid.models.function import Family
 from sdeid.optim.adam import Adam
 from sdeid.optim.levenberg_marquardt import LevenbergMarquardt
@@ -26,7 +25,7 @@ class Training:
     """How to fit: the choices that do not depend on the learner."""
 
     families: tuple[Family, ...]  # later ones are tried only if the earlier ones do not fit
-    optimizer: LevenbergMarquardt | Adam = LevenbergMarquardt()
+    optimizer: LevenbergMarquardt | Adam = field(default_factory=LevenbergMarquardt)
     seed: int = 0
     report: Callable[[Progress], None] = lambda progress: None
 

@@ -13,7 +13,7 @@ from sdeid.learners.equations import Equations, Mismatch, Progress
 from sdeid.learners.regression import Regression
 from sdeid.models.fitted import FittedSDE, symmetric
 
-# A rule's error is the same at neighbouring starts, so averaging does not shrink it as it does noise.
+# A rule's error is the same at neighbouring starts, so averaging does not shrink it.
 COHERENCE = 20
 
 

@@ -58,7 +58,8 @@ class Equations(ABC):
         """The typical mean and standard deviation of each state's increment."""
 
     def new_model(self, family: Family, generator: torch.Generator) -> FittedSDE:
-        box, duration = bounding_box(self.points), self.weights.sum()
+        centres = self.points.mean(-1, keepdim=True)  # the box takes in the clouds' tails too
+        box, duration = bounding_box(centres + 2.5 * (self.points - centres)), self.weights.sum()
         least = 1e-9 * (box[1] - box[0])[self.structure.unknown]
         drift, noise = (size.maximum(least) for size in self.sizes())
         return build_model(

@@ -24,7 +24,7 @@ NUGGET = 0.05
 class Likelihood(ShortStepLearner):
     """Maximise Σ log N(Δx; f(x) h, G(x) h) over single steps, for the states not listed as known.
 
-    The likelihood's score equations say E[r] = 0 and E[r rᵀ] = G h for r = Δx − f h, weighted by the
+    Its score equations say E[r] = 0 and E[r rᵀ] = G h for r = Δx − f h, weighted by the
     model's own G. Solving them with those weights is Fisher scoring. A small nugget in the weights
     keeps a singular G usable, and adds no bias. The Euler step is wrong by O(h).
 

@@ -28,7 +28,7 @@ def match_moments(
     generator: torch.Generator,
     report: Callable[[Progress], None],
 ) -> Progress:
-    """Fit the drift, since the noise shows only in what the drift leaves; then the noise; then both.
+    """Fit the drift, then the noise, which shows only in what the drift leaves, and then both.
 
     Where the first family cannot follow the drift, the others are tried for it.
     """

@@ -27,7 +27,8 @@ def solve(
 
     Minimise the penalised loss; tune the penalty; let each function grow where the data could
     determine more. Each round lowers the precisions to the residuals' actual size, so that a
-    model still too stiff for the data is not mistaken for a precise one. With no rounds, only θ changes.
+    model still too stiff for the data is not mistaken for a precise one. With no rounds, only θ
+    changes.
     """
     part, counts, freedom, best = regression.part, regression.counts, 0.0, math.inf
     if part == "drift" and model.noise_functions:  # hold the Itô correction fixed, once and for all
@@ -54,7 +55,7 @@ def solve(
         levels = [max(miss / (n * left), 1) for miss, n in zip(misses, counts, strict=True)]
         problem: _Linear | _Nonlinear
         if exact:
-            problem = _Linear(Quadratic(*(term / levels[0] for term in exact)), theta)  # type: ignore[arg-type,operator]
+            problem = _Linear(Quadratic(*(term / levels[0] for term in exact)), theta)  # type: ignore[arg-type]
         else:
             problem = _Nonlinear(regression.rescaled(levels), model)
 
@@ -109,7 +110,7 @@ def _row_by_row(
     """Choose each row's terms and penalty alone, which costs far less than all rows at once. One
     joint solve then makes use of the correlations between them."""
     variances = torch.linalg.inv(regression.precisions[0]).diagonal(dim1=1, dim2=2)
-    functions = []
+    functions: list[Function] = []
     for row, function in enumerate(model.functions(regression.part)):
         target, precision = regression.targets[0][row, None], 1 / variances[:, row, None, None]
         alone = replace(regression, targets=(target,), precisions=(precision,), part="drift")

@@ -1,7 +1,7 @@
 """`gauss3`, `gauss2` and `simpson`: Cheng, Wang and Cao, Mathematics 12 (2024) 2438."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor

@@ -35,18 +35,17 @@ def with_lower_terms(terms: set[tuple[int, ...]]) -> set[tuple[int, ...]]:
 
 
 def table(x: Tensor, degree: int) -> Tensor:
-    """T₀ … T_degree at x, continued as straight lines outside [−1, 1] so that nothing explodes."""
+    """T₀ … T_degree at x. Outside [−1, 1], T₂ and above keep their values at the edge.
+
+    A series then continues along its best straight line, where a polynomial would explode.
+    """
     inside = x.clamp(-1, 1)
     rows = torch.stack([torch.ones_like(x), inside])
     while (top := len(rows) - 1) < degree:  # T₍ₘ₊ₖ₎ = 2 Tₘ Tₖ − T₍ₘ₋ₖ₎ doubles the table
         more = min(top, degree - top)
         lower = rows[top - more : top].flip(0).neg_()
         rows = torch.cat([rows, lower.addcmul_(rows[top], rows[1 : more + 1], value=2)])
-    beyond = x - inside
-    slopes = torch.arange(len(rows), dtype=x.dtype, device=x.device).square()[:, None, None]
-    rows[1::2].addcmul_(slopes[1::2], beyond)
-    rows[0::2].addcmul_(slopes[0::2], beyond.abs())
-    return rows
+    return torch.cat([rows[:1], x[None], rows[2:]])
 
 
 class Basis:

@@ -66,8 +66,10 @@ class FieldModel(FittedSDE):
         if self.linear_noise or part == "drift":
             drift, noise = (() if part == other else (0,) for other in ("noise", "drift"))
             return torch.cat(self.evaluate(points, drift, noise))
-        noise = lower_triangle(outer(self._factor(points)))
-        return noise if part == "noise" else torch.cat([self.rates(points, "drift"), noise])
+        covariance = lower_triangle(outer(self._factor(points)))
+        if part == "noise":
+            return covariance
+        return torch.cat([self.rates(points, "drift"), covariance])
 
     def jacobian(self, points: Tensor, weights: Tensor, part: Part) -> list[Block]:
         blocks, row = [], 0

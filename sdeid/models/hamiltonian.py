@@ -25,7 +25,12 @@ class HamiltonianModel(FittedSDE):
     linear_noise = False
 
     def energies(self, points: Tensor) -> Tensor:
-        return torch.cat(self.evaluate(points, (0,), (0,)))
+        # Beyond the data it is the gradient that is continued, so integrate that from the edge.
+        d = self.structure.dimension
+        edge = points.clamp(*self.box.to(points).view(2, -1, *[1] * (points.ndim - 1)))
+        values = torch.cat(self.evaluate(edge, (0,), (0,)))
+        slopes = torch.stack(self.evaluate((edge + points) / 2, (1,), (1,)))
+        return values + (slopes * (points - edge)[:d]).sum(1)
 
     def stratonovich(self, points: Tensor) -> tuple[Tensor, Tensor]:
         gradients = self.evaluate(points, (1,), (1,))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,7 +14,10 @@ from torch import Tensor
 from sdeid.errors import SdeidError, require_count, unknown
 from sdeid.models.function import Function, Orders
 
-ACTIVATIONS = {"tanh": torch.tanh, "elu": torch.nn.functional.elu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "elu": torch.nn.functional.elu,
+}
 
 
 @dataclass(frozen=True, eq=False)

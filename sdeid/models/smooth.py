@@ -94,7 +94,7 @@ class Series(Function):
         return replace(self, exponents=exponents, theta=theta)
 
     def _most_likely(self, terms: set[tuple[int, ...]]) -> set[tuple[int, ...]]:
-        """At most `max_terms`, by prior variance. The prior falls with degree, so none is orphaned."""
+        """At most `max_terms`, by prior variance. It falls with degree, so none is orphaned."""
         if len(terms) <= self.max_terms:
             return terms
         ordered = tuple(sorted(terms, key=lambda term: (sum(term), term)))
@@ -116,7 +116,7 @@ class Series(Function):
 
 
 class SharedTerms:
-    """Evaluates several series on one box from a single table of the terms that any of them uses."""
+    """Evaluates several series on one box from a single table of all their terms."""
 
     def __init__(self, requests: list[tuple[Series, Orders]]) -> None:
         first = requests[0][0]

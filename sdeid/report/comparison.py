@@ -102,8 +102,9 @@ class Comparison:
         """One panel for each quantity and cut; a curve holds (quantities, cuts, n)."""
         figure, axes = style.panels(len(labels), len(along))
         truth = curves["true"]
+        sizes = truth.nan_to_num().abs().amax((1, 2))
         for k, row in enumerate(axes):
-            size = float(truth[k].nan_to_num().abs().max())
+            size = float(sizes[k].clamp_min(sizes.max() / 20))
             for j, panel in enumerate(row):
                 for values, look in zip(curves.values(), style.looks(curves), strict=True):
                     panel.plot(along[j], values[k, j], **look)

@@ -8,6 +8,7 @@ from sdeid.analysis.paths import same_noise_paths
 from sdeid.report import style
 from sdeid.report.view import View
 from sdeid.sde.base import SDE
+from sdeid.sde.simulation import Simulator, wiener
 
 CLOUD_PATHS = 5000
 MAX_SWINGS = 30
@@ -19,6 +20,13 @@ def paths_figure(true: SDE, models: dict[str, SDE], view: View, seed: int) -> Fi
         true, [*models.values()], view.start[:, None], view.duration, seed
     )
     paths = paths[..., 0]
+    low, high = paths[0].nan_to_num().aminmax(dim=0)  # a runaway model must not flatten the rest
+    paths[
+        (
+            (paths - (low + high) / 2).abs()
+            > 3 * (high - low) + 1e-3 * true.box.diff(dim=0)[:, : len(names)]
+        ).any(-1)
+    ] = np.nan
     shown = [0] if len(names) == 1 else [0, len(names) // 2]
     figure = Figure(figsize=(10.5, 4.4), layout="constrained")
     layout = [["phase", str(j), str(j)][len(shown) == 1 :] for j in [*shown, "gap"]]
@@ -52,11 +60,16 @@ def cloud_figure(true: SDE, models: dict[str, SDE], view: View, seed: int) -> Fi
     starts = np.random.default_rng(seed).normal(mean, np.abs(deviation), (CLOUD_PATHS, len(mean)))
     state = true.structure.dimension // 2
     sdes = {"true": true, **models}
-    with torch.inference_mode():
-        ends = [sde.simulate(starts, [0, *times], seed)[1:, :, state] for sde in sdes.values()]
+    points = view.start[:, None].repeat(1, CLOUD_PATHS)
+    points[: len(mean)] = torch.tensor(starts.T)
+    simulator = Simulator("heun").suited_to(true, points, [0, *times])
+    ends = []
+    for sde in sdes.values():  # paths that diverge are simply missing from the density
+        noise = wiener(sde.structure.noises, points, seed)
+        ends.append([x[state].numpy() for x in simulator.walk(sde, points, [0, *times], noise)][1:])
     figure, axes = style.panels(1, len(times))
     for k, panel in enumerate(axes[0]):
-        low, high = np.quantile(ends[0][k], [0.005, 0.995])
+        low, high = np.nanquantile(ends[0][k], [0.005, 0.995])
         edges = np.linspace(low - (high - low) / 10, high + (high - low) / 10, 31)
         for values, look in zip(ends, style.looks(sdes), strict=True):
             density = np.histogram(values[k], edges)[0] / CLOUD_PATHS / np.diff(edges)

@@ -50,6 +50,7 @@ def log_axis(axis: Any) -> None:
     """A logarithmic scale with plain labels, since mathematical text is switched off."""
     axis.axes.set(**{f"{axis.axis_name}scale": "log"})
     axis.set_major_formatter("{x:g}")
+    axis.get_major_locator().set_params(numticks=4 if axis.axis_name == "x" else 7)
     low, high = axis.get_view_interval()
     minor = matplotlib.ticker.FuncFormatter(
         lambda x, _: f"{x:g}" if high < 30 * low and f"{x:e}"[0] in "25" else ""

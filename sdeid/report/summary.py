@@ -18,7 +18,8 @@ class Summary:
         rest = [name for name in frame if name not in (*first, "error")]
         ordered = frame.sort_values([*keys, "seed"], key=_natural_order, ignore_index=True)
         self.frame = ordered[[*first, *rest, "error"]]
-        self.metrics = list(frame.filter(regex=f"^({HEADLINE})$").dropna(axis=1, how="all"))
+        headline = frame.filter(regex=f"^({HEADLINE})$").dropna(axis=1, how="all")
+        self.metrics = [str(name) for name in headline]
 
     def groups(self) -> Iterator[tuple[pd.Series, pd.DataFrame]]:
         """Each setting's first row, and all its jobs."""
@@ -30,7 +31,7 @@ class Summary:
         return ", ".join(str(row[k]) if k in named else f"{k}={row[k]}" for k in keys)
 
     def table(self) -> list[list[str]]:
-        rows = [[*self.keys, "finished", *map(str, self.metrics)]]
+        rows = [[*self.keys, "finished", *self.metrics]]
         for row, jobs in self.groups():
             done = jobs[jobs["status"] == "finished"]
             cells = [_spread(done[name].dropna()) for name in self.metrics]

@@ -8,7 +8,7 @@ from sdeid.report.summary import Summary
 
 def metrics_figure(summary: Summary) -> Figure:
     """A dot for each seed, and a bar at their mean."""
-    metrics = [name for name in summary.metrics if not str(name).startswith("n_")]
+    metrics = [name for name in summary.metrics if not name.startswith("n_")]
     groups = list(summary.groups())
     figure = Figure(figsize=(2 + 2.1 * len(metrics), 1.2 + 0.3 * len(groups)), layout="constrained")
     axes = figure.subplots(1, len(metrics), sharey=True, squeeze=False)[0]

@@ -31,10 +31,10 @@ def main() -> None:
         sys.exit(130)
     except SdeidError as error:
         sys.exit(f"Error: {error}")
-    except OSError as error:
-        sys.exit(f"Error: {error}. Check the path, its permissions and the free disk space.")
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         sys.exit(f"Error: {arguments.reword(error, typed)}")
+    except OSError as error:
+        sys.exit(f"Error: {error}. Check the path, its permissions and the free disk space.")
 
 
 def _run(typed: list[str]) -> None:

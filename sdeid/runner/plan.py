@@ -38,7 +38,7 @@ class Subject:
         if not isinstance(ranges, dict):
             raise SdeidError("Give evaluation.region as {name: [low, high]}.")
         region = read_box(definition.domain | ranges, structure.variables, "evaluation.region")
-        start = evaluation.start or torch.lerp(*region, 0.75)[: structure.dimension].tolist()
+        start = evaluation.start or region[0].lerp(region[1], 0.75)[: structure.dimension].tolist()
         cloud = typed(Cloud, evaluation.cloud, "evaluation.cloud") if evaluation.cloud else None
         lists = {"start": start}
         lists |= {"cloud.mean": cloud.mean, "cloud.deviation": cloud.deviation} if cloud else {}

@@ -54,7 +54,7 @@ class Record:
         """Claim the folder. Unless the run finishes, metrics.json holds a status and no figures."""
         self.configuration = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
         self._claim()
-        handlers = [
+        handlers: list[logging.Handler] = [
             logging.FileHandler(self.folder / "run.log", encoding="utf-8"),
             logging.StreamHandler(),
         ]

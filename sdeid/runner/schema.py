@@ -64,7 +64,7 @@ def typed(kind: type[T], values: Any, where: str) -> T:
     for key, value in values.items():
         try:
             schema[key] = value
-            checked[key] = OmegaConf.to_container(OmegaConf.masked_copy(schema, key))[key]  # type: ignore[call-overload,index]
+            checked[key] = OmegaConf.to_container(OmegaConf.masked_copy(schema, key))[key]  # type: ignore[index]
         except OmegaConfBaseException as error:
             cause = str(error).splitlines()[0]
             raise SdeidError(f"{prefix}{key} cannot be {value!r}: {cause}. Correct it.") from None

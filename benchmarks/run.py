@@ -1,0 +1,51 @@
+"""Time sdeid beside its baselines. Name sections to run only those; keep the machine idle."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from timing import command
+
+
+def kubo():
+    script = Path(__file__).with_name("baseline.py")
+    epoch = float(subprocess.check_output([sys.executable, script]))
+    ours = command("system=kubo", "learner=gauss3", repeats=3)
+    print(f"plain autograd: {epoch:.3f} s an epoch, {20_000 * epoch:.0f} s for 20,000")
+    print(
+        f"Kubo command: {ours.seconds:.1f} s, {ours.gigabytes:.2f} GB, {20_000 * epoch / ours.seconds:.0f}x"
+    )
+    paper = command("preset=paper", "optimizer.epochs=200", "simulation.step=0.02", "plots=false")
+    our_epoch = paper.metrics["seconds"]["fit"] / 200
+    print(f"preset=paper: {our_epoch:.3f} s an epoch, {epoch / our_epoch:.1f}x")
+    for arguments in ("preset=smoke", "--help"):
+        print(f"{arguments}: {command(arguments, repeats=3).seconds:.1f} s")
+
+
+def simulation():
+    import simulation
+
+    simulation.main()
+
+
+def learners():
+    for system in ("kubo", "harmonic", "pendulum", "rational", "coupled"):
+        own = "shnn" if system == "harmonic" else "likelihood"
+        for learner in ("gauss3", "gauss2", "simpson", "kramers_moyal", own):
+            run = command(f"system={system}", f"learner={learner}")
+            print(f"{system}, {learner}: {run.seconds:.1f} s, {run.gigabytes:.2f} GB")
+
+
+def sweep():
+    apart = sum(command("preset=smoke", f"seed={seed}").seconds for seed in range(20))
+    together = command("-m", "preset=smoke", "seed=range(20)", "hydra/launcher=joblib").seconds
+    print(
+        f"20 smoke runs: {apart:.0f} s apart, {together:.0f} s under joblib, {together / apart:.2f} of it"
+    )
+
+
+SECTIONS = {section.__name__: section for section in (kubo, simulation, learners, sweep)}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or SECTIONS:
+        SECTIONS[name]()

@@ -1,0 +1,204 @@
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import torchsde
+
+import sdeid
+from sdeid.runner.folders import CONF
+
+QUICK = ("preset=smoke", "plots=false")
+OWN_SYSTEM = """
+states: [x]
+parameters: {lambda: 1.0}
+drift: {x: lambda * x - x^3}
+diffusion: {x: 0.5}
+domain: {x: [-2, 2]}
+design: {horizon: 0.2}
+"""
+
+
+def figures(metrics):
+    return {key: value for key, value in metrics.items() if isinstance(value, float)}
+
+
+def test_kubo_meets_its_targets_and_writes_everything(kubo_run):
+    assert kubo_run.metrics["eps_h0"] < 0.0025
+    assert kubo_run.metrics["eps_h1"] < 0.003
+    assert kubo_run.text.strip().endswith(str(kubo_run.folder))
+    written = {str(path.relative_to(kubo_run.folder)) for path in kubo_run.folder.rglob("*.*")}
+    plots = {f"plots/{name}.png" for name in ("loss", "hamiltonians", "gradients", "paths")}
+    files = {"metrics.json", "history.csv", "config.yaml", "run.log", "model.safetensors"}
+    assert written == plots | files | {"report.html"}
+
+
+def test_a_loaded_model_serves_numpy_torch_and_torchsde(kubo_run):
+    sde = sdeid.load(kubo_run.folder)
+    x = np.array([[1.0, 0.0]])
+    np.testing.assert_allclose(sde.drift(x), [[-0.045, 2]], atol=0.01)
+    np.testing.assert_allclose(sde.covariance(x), [[[0, 0], [0, 0.09]]], atol=0.003)
+    assert sde.hamiltonians(x).shape == (1, 2)
+    assert sde.simulate(torch.ones(3, 2), [0, 0.5, 1]).dtype == torch.float32
+    for method in ("srk", "milstein"):
+        paths = torchsde.sdeint(
+            sde, torch.ones(4, 2), torch.tensor([0.0, 0.2]), method=method, dt=0.005
+        )
+        torch.testing.assert_close(
+            paths[-1].square().sum(1), torch.full((4,), 2.0), atol=0.02, rtol=0
+        )
+    with pytest.raises(sdeid.SdeidError, match=r"shape \(n, 2\)"):
+        sde.drift(np.ones((4, 3)))
+
+
+def test_evaluate_repeats_the_metrics_from_any_path(kubo_run, sdeid_command, tmp_path):
+    moved = shutil.copytree(kubo_run.folder, tmp_path / "é (a=1, b)")
+    again = sdeid_command("mode=evaluate", f"run={moved}", "plots=false")
+    assert again.folder != moved
+    assert figures(again.metrics).items() <= figures(kubo_run.metrics).items()
+    assert "eps_h1" in again.metrics
+
+
+def test_simulate_writes_tracks_of_a_system_or_a_model(kubo_run, sdeid_command):
+    for source in ("system=kubo", f"run={kubo_run.folder}"):
+        table = pd.read_csv(
+            sdeid_command("mode=simulate", source, *QUICK).folder / "trajectories.csv"
+        )
+        assert list(table) == ["track", "t", "p", "q"]
+        assert len(table) == 100 * 16 * 5
+        assert np.hypot(table.p, table.q).groupby(table.track).std().max() < 0.02
+
+
+def test_the_same_seed_gives_the_same_metrics_in_a_new_folder(sdeid_command):
+    first, second, other = (sdeid_command(*QUICK, f"seed={seed}") for seed in (1, 1, 2))
+    assert first.folder != second.folder
+    assert figures(first.metrics) == figures(second.metrics) != figures(other.metrics)
+
+
+def test_a_users_own_system_runs_with_overridden_parameters(sdeid_command, tmp_path):
+    (tmp_path / "mine/system").mkdir(parents=True)
+    (tmp_path / "mine/system/well.yaml").write_text(OWN_SYSTEM)
+    run = sdeid_command("--config-dir", "mine", "system=well", "system.parameters.lambda=2")
+    assert sdeid.load(run.folder).drift([1.0])[0] == pytest.approx(1, abs=0.05)
+    (tmp_path / "mine/system/kubo.yaml").write_text(OWN_SYSTEM)
+    assert "Rename it" in sdeid_command("--config-dir", "mine").text
+
+
+def shipped_options():
+    needs = {"learner=shnn": ["system=harmonic"], "optimizer=adam": ["optimizer.epochs=3"]}
+    for file in sorted(CONF.glob("*/*.yaml")):
+        option = f"{file.parent.name}={file.stem}"
+        if file.parent.name not in ("preset", "experiment"):
+            yield pytest.param([option, *needs.get(option, [])], id=option)
+
+
+@pytest.mark.parametrize("options", list(shipped_options()))
+def test_every_shipped_option_runs_at_smoke_size(sdeid_command, options):
+    run = sdeid_command(*options, "preset=smoke")
+    assert run.code == 0, run.text
+    assert np.isfinite(run.metrics["rmse"])
+    assert (run.folder / "report.html").exists()
+
+
+@pytest.mark.parametrize("learner", [file.stem for file in sorted(CONF.glob("learner/*.yaml"))])
+def test_every_published_schedule_lowers_its_loss(sdeid_command, learner):
+    system = "harmonic" if learner == "shnn" else "pendulum"
+    sizes = ("sampler.budget=64", "design.paths=8", "optimizer.epochs=15", "simulation.step=0.01")
+    run = sdeid_command(
+        f"system={system}", f"learner={learner}", "preset=paper", "plots=false", *sizes
+    )
+    losses = pd.read_csv(run.folder / "history.csv").loss
+    assert losses.iloc[-1] < losses.iloc[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["system=kubbo"], "Did you mean 'kubo'"),
+        (["lerner=gauss3"], "Did you mean 'learner'"),
+        (["system.parameters.sigam=1"], "Did you mean 'system.parameters.sigma'"),
+        (["+learner.typo=1"], "Unknown key 'learner.typo'"),
+        (["+typo=1"], "Unknown key 'typo'"),
+        (["mode=trian"], "Did you mean 'train'"),
+        (["seed=abc"], "seed cannot be 'abc'"),
+        (["seed=0,1"], "Add -m"),
+        (["system.hamiltonian='p^2 + z'"], "Unknown name 'z'"),
+        (["system.states=[p,q,r]", "+system.domain.r=[0,1]"], "even number of states"),
+        (["evaluation.start=[1]"], "one number each for p, q"),
+        (["sampler.budget=10000000000"], "GB of memory"),
+        (["design.paths=1"], "design.paths is 1"),
+        (["design.fractions=[1.0]"], "needs an observation at t = 0.11"),
+        (["device=tpu"], "Unknown device"),
+        (["mode=evaluate"], "needs a saved model"),
+        (["mode=evaluate", "run=nowhere"], "no saved model"),
+        (["learner=shnn"], "use learner=gauss3"),
+        (["learner=likelihood", "system=harmonic"], "Use learner=gauss3"),
+        (["model=mlp", "model.depth=2"], "one tanh layer"),
+    ],
+    ids=str,
+)
+def test_bad_input_is_refused_before_any_work(sdeid_command, tmp_path, arguments, message):
+    run = sdeid_command(*arguments)
+    assert run.code
+    assert message in run.text
+    assert len(run.text) < 400
+    assert not list(tmp_path.rglob("*.json"))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["system.hamiltonian='p^2 - q^6'"],
+        ["model=smooth", "optimizer=adam", "optimizer.learning_rate=1e30", "optimizer.epochs=9"],
+    ],
+    ids=["simulation", "fit"],
+)
+def test_divergence_leaves_no_figures(sdeid_command, tmp_path, arguments):
+    run = sdeid_command(*QUICK, *arguments, "hydra.run.dir=out")._replace(folder=tmp_path / "out")
+    assert run.code
+    assert "diverged" in run.text
+    assert run.metrics["status"] == "failed"
+    assert not figures(run.metrics)
+    assert not (run.folder / "model.safetensors").exists()
+
+
+def test_a_used_folder_is_never_overwritten(sdeid_command, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/metrics.json").write_text("mine")
+    assert "not empty" in sdeid_command(*QUICK, "hydra.run.dir=out").text
+    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["mine"]
+
+
+def test_ctrl_c_keeps_the_history_and_the_best_model(kubo_run, tmp_path):
+    arguments = [
+        "preset=paper",
+        "sampler.budget=50",
+        "simulation.step=0.05",
+        f"hydra.run.dir={tmp_path}",
+    ]
+    process = subprocess.Popen(
+        [sys.executable, "-m", "sdeid", *arguments], stderr=subprocess.PIPE, text=True
+    )
+    log, deadline = tmp_path / "run.log", time.monotonic() + 120
+    while not (log.exists() and "(adam)" in log.read_text()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    process.send_signal(signal.SIGINT)
+    assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == 130
+    metrics = kubo_run._replace(folder=tmp_path).metrics
+    assert metrics["status"] == "interrupted"
+    assert not figures(metrics)
+    assert len(pd.read_csv(tmp_path / "history.csv")) > 0
+    assert np.isfinite(sdeid.load(tmp_path).drift([1.0, 0.0])).all()
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "sdeid", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "system: " in done.stdout
+    assert "torch" not in done.stderr

@@ -1,0 +1,99 @@
+import os
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from hydra import compose, initialize_config_dir
+
+from sdeid.runner.folders import CONF
+from sdeid.saving import write_table
+
+QUICK = ("preset=smoke", "plots=false")
+
+
+def summary(run):
+    return pd.read_csv(run.folder / "summary.csv")
+
+
+def test_a_sweep_summarises_and_overlays(sdeid_command):
+    run = sdeid_command(
+        "learner=gauss2,kramers_moyal", "-m", "seed=0,1", *QUICK, "sweep_plots=true"
+    )
+    assert run.code == 0
+    table = summary(run)
+    assert list(table.learner) == ["gauss2"] * 2 + ["kramers_moyal"] * 2
+    assert f"{table.rmse[:2].mean():.3g} ± {table.rmse[:2].std():.2g}" in run.text
+    assert {"metrics", "paths", "coefficients"} <= {p.stem for p in run.folder.glob("plots/*")}
+
+
+def test_a_failed_job_is_a_row_and_the_others_finish(sdeid_command):
+    run = sdeid_command("-m", "learner=shnn,gauss2", "system.parameters.sigma=0.1,0.2", *QUICK)
+    assert run.code
+    table = summary(run)
+    assert list(table.status) == ["finished"] * 2 + ["failed"] * 2
+    assert table.error[2:].str.contains("without noise").all()
+    assert table.rmse[2:].isna().all()
+
+
+def test_running_again_skips_only_the_finished_jobs(sdeid_command):
+    first = sdeid_command("-m", "seed=0,1", *QUICK, "hydra.sweep.dir=again")
+    kept, cut = (first.folder / name / "metrics.json" for name in summary(first).folder)
+    stamp, before = kept.stat().st_mtime_ns, summary(first)
+    cut.write_text('{"status": "running"}')
+    second = sdeid_command("-m", "seed=0,1,2", *QUICK, "hydra.sweep.dir=again")
+    assert second.text.count("finished earlier") == 1
+    assert kept.stat().st_mtime_ns == stamp
+    assert list(summary(second).rmse[:2]) == list(before.rmse)
+    assert list(summary(second).status) == ["finished"] * 3
+
+
+def test_learners_can_share_one_data_set(sdeid_command):
+    learners = "learner=gauss3,simpson,kramers_moyal,likelihood"
+    run = sdeid_command("-m", learners, "design=shared", "mode=simulate", *QUICK)
+    assert len({path.read_bytes() for path in run.folder.glob("*/trajectories.csv")}) == 1
+    table = summary(sdeid_command("-m", learners, "design=shared", *QUICK))
+    assert list(table.n_observations) == [100 * 16 * 7] * 4
+
+
+def test_a_job_returns_its_score(sdeid_command, monkeypatch):
+    from sdeid.runner import job
+
+    scores, run_job = [], job.run_job
+    monkeypatch.setattr(job, "run_job", lambda config: scores.append(run_job(config)))
+    run = sdeid_command("-m", "learner=gauss2,shnn", "score=eps_h1", *QUICK)
+    assert scores == [pytest.approx(summary(run).eps_h1[0]), float("inf")]
+
+
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_launchers_give_the_same_results(sdeid_command, tmp_path, launcher):
+    arguments = ["-m", "seed=0,1", "learner=gauss2,shnn", *QUICK]
+    command = [sys.executable, "-m", "sdeid", *arguments, f"hydra/launcher={launcher}"]
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("HYDRA")}
+    done = subprocess.run(
+        [*command, "hydra.sweep.dir=out"], capture_output=True, text=True, env=environment
+    )
+    assert done.returncode == 1, done.stderr
+    assert "Traceback" not in done.stderr
+    launched, plain = pd.read_csv(tmp_path / "out/summary.csv"), summary(sdeid_command(*arguments))
+    assert list(launched.status) == list(plain.status)
+    assert list(launched.rmse[:2]) == pytest.approx(list(plain.rmse[:2]), rel=0.05)
+
+
+@pytest.mark.parametrize("name", [file.stem for file in sorted(CONF.glob("experiment/*.yaml"))])
+def test_every_experiment_runs_at_smoke_size(sdeid_command, name):
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        swept = compose(
+            "config", [f"experiment={name}"], return_hydra_config=True
+        ).hydra.sweeper.params
+    run = sdeid_command(
+        f"experiment={name}", "preset=smoke", *(["seed=0"] if "seed" in swept else [])
+    )
+    assert run.code == 0, run.text
+    assert len(summary(run)) > 1
+    assert (run.folder / "plots/metrics.png").exists()
+
+
+def test_text_never_becomes_a_spreadsheet_formula(tmp_path):
+    write_table(pd.DataFrame({"=a": ["=1+1", "-0.5", "-x"], "b": [-1, 2, 3]}), tmp_path / "t.csv")
+    assert (tmp_path / "t.csv").read_text().split() == ["'=a,b", "'=1+1,-1", "-0.5,2", "'-x,3"]
