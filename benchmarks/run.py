@@ -12,9 +12,8 @@ def kubo():
     epoch = float(subprocess.check_output([sys.executable, script]))
     ours = command("system=kubo", "learner=gauss3", repeats=3)
     print(f"plain autograd: {epoch:.3f} s an epoch, {20_000 * epoch:.0f} s for 20,000")
-    print(
-        f"Kubo command: {ours.seconds:.1f} s, {ours.gigabytes:.2f} GB, {20_000 * epoch / ours.seconds:.0f}x"
-    )
+    ratio = 20_000 * epoch / ours.seconds
+    print(f"Kubo command: {ours.seconds:.1f} s, {ours.gigabytes:.2f} GB, {ratio:.0f}x")
     paper = command("preset=paper", "optimizer.epochs=200", "simulation.step=0.02", "plots=false")
     our_epoch = paper.metrics["seconds"]["fit"] / 200
     print(f"preset=paper: {our_epoch:.3f} s an epoch, {epoch / our_epoch:.1f}x")
@@ -39,9 +38,7 @@ def learners():
 def sweep():
     apart = sum(command("preset=smoke", f"seed={seed}").seconds for seed in range(20))
     together = command("-m", "preset=smoke", "seed=range(20)", "hydra/launcher=joblib").seconds
-    print(
-        f"20 smoke runs: {apart:.0f} s apart, {together:.0f} s under joblib, {together / apart:.2f} of it"
-    )
+    print(f"20 smoke runs: {apart:.0f} s apart, {together:.0f} s under joblib")
 
 
 SECTIONS = {section.__name__: section for section in (kubo, simulation, learners, sweep)}

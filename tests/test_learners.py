@@ -141,15 +141,16 @@ def test_uncorrected_kramers_moyal_has_its_known_bias():
     )
 
 
-def test_published_likelihood_is_the_gaussian_one():
+def test_published_likelihood_is_the_gaussian_one_of_slightly_jittered_data():
     true = system("xy", drift=["-x", "x"], diffusion=[[0.5, 0], [0.3, 0.4]])
     data = observed(true, Likelihood(), starts=50)
     loss = Likelihood().equations(data, true.structure).published_loss(true, slice(None))
     first, last = data.states[..., 0].mT
-    law = torch.distributions.MultivariateNormal(
-        first + 0.01 * true.drift(first), 0.01 * true.covariance(first)
-    )
-    assert float(loss) == pytest.approx(-float(law.log_prob(last).sum()), rel=1e-3)
+    jitter = 0.01 * (last - first).square().mean(0).diag()
+    covariance = 0.01 * true.covariance(first) + jitter
+    law = torch.distributions.MultivariateNormal(first + 0.01 * true.drift(first), covariance)
+    expected = -law.log_prob(last) + (law.precision_matrix * jitter).sum((1, 2)) / 2
+    assert float(loss) == pytest.approx(float(expected.sum()), rel=1e-4)
 
 
 def test_published_loss_and_gradient_match_plain_autograd():

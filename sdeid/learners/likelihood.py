@@ -64,6 +64,7 @@ class _Equations(Equations):
         shift[free] = 0
         self._at = data.with_inputs(data.states[0].mean(-1) + shift)
         self.points, self.weights = self._at[..., None, None], mean.new_tensor([self._h])
+        self._floor = (0.01 * self.sizes()[1].square()).diag()[..., None].float()
         self.items, self.points_an_item = data.starts, 1
 
     def sizes(self) -> tuple[Tensor, Tensor]:
@@ -88,7 +89,8 @@ class _Equations(Equations):
         mean = self._mean[:, items].float() - self._h * f[self._free]
         second = self._covariance[..., items].float() + outer(mean[:, None])
         spread = outer(g[self._free]) * self._h
-        floor = 1e-5 * spread.detach().mean(2).diagonal().diag()[..., None]
-        spread, second = ((matrix + floor).permute(2, 0, 1) for matrix in (spread, second))
+        # Added to the model and the data alike, the floor moves no minimum. Without it Adam is
+        # thrown out of the valley whenever g comes near zero.
+        spread, second = ((matrix + self._floor).permute(2, 0, 1) for matrix in (spread, second))
         trace = torch.linalg.solve_ex(spread, second)[0].diagonal(dim1=1, dim2=2).sum()
         return (torch.logdet(2 * math.pi * spread).sum() + trace) / 2

@@ -21,12 +21,8 @@ def paths_figure(true: SDE, models: dict[str, SDE], view: View, seed: int) -> Fi
     )
     paths = paths[..., 0]
     low, high = paths[0].nan_to_num().aminmax(dim=0)  # a runaway model must not flatten the rest
-    paths[
-        (
-            (paths - (low + high) / 2).abs()
-            > 3 * (high - low) + 1e-3 * true.box.diff(dim=0)[:, : len(names)]
-        ).any(-1)
-    ] = np.nan
+    room = 3 * (high - low) + 1e-3 * true.box.diff(dim=0)[0, : len(names)]
+    paths = paths.masked_fill(((paths - (low + high) / 2).abs() > room).any(-1, True), np.nan)
     shown = [0] if len(names) == 1 else [0, len(names) // 2]
     figure = Figure(figsize=(10.5, 4.4), layout="constrained")
     layout = [["phase", str(j), str(j)][len(shown) == 1 :] for j in [*shown, "gap"]]
