@@ -49,8 +49,15 @@ def compare(name):
         return torchsde.sdeint(sde, y, SPAN, bm=bm, method=method, dt=1 / steps)[-1]
 
     def ours(method, steps):
-        pieces = (wiener(k / steps, (k + 1) / steps).T for k in range(steps))
-        walk = Simulator(method, 1 / steps).walk(system, few.T, [0, 1], lambda h: next(pieces))
+        def pieces():
+            for k in range(steps):
+                change, integral = wiener(k / steps, (k + 1) / steps, return_U=True)
+                yield change.T
+                if method == "rk4_levy":
+                    yield (integral * steps - change / 2).T
+
+        noise = pieces()
+        walk = Simulator(method, 1 / steps).walk(system, few.T, [0, 1], lambda h: next(noise))
         return list(walk)[-1].T
 
     reference = peer("srk", FINEST)
@@ -66,7 +73,7 @@ def compare(name):
         if steps := steps_needed(peer, method):
             seconds = fastest(lambda m=method, n=steps: peer(m, n, starts, None), repeats=2)
             rows.append(("torchsde", method, steps, seconds))
-    for method in ("rk4", "midpoint"):
+    for method in ("rk4", "rk4_levy", "midpoint"):
         if steps := steps_needed(ours, method):
             seconds = fastest(
                 lambda m=method, n=steps: system.simulate(starts, SPAN, method=m, step=1 / n)

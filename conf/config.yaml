@@ -21,13 +21,15 @@ score: rmse # the metric that a job returns to Hydra's sweepers
 
 # A null takes the system's own value, or else one chosen from the system.
 simulation:
-  method: null # euler, milstein, midpoint, rk4 or heun
+  method: null # euler, milstein, midpoint, rk4, rk4_levy or split
   step: null
 evaluation:
   region: null # for eps_h0, eps_h1, ...: {name: [low, high]}
   start: null # of the predicted path
   duration: null
   cloud: null # {mean: [...], deviation: [...], times: [...]} plots the density at those times
+  escape: null # {between: [low, high], over: {input: [low, high]}, paths: 0}
+  density: null # {box: {state: [low, high]}, at: {input: [values]}, ...}
 
 hydra:
   output_subdir: null

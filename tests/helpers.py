@@ -4,7 +4,7 @@ import torch
 import yaml
 
 from sdeid.data.design import Design
-from sdeid.data.ensemble import observe
+from sdeid.data.observe import observe
 from sdeid.learners.base import Training
 from sdeid.models.smooth import Smooth
 from sdeid.runner.folders import CONF
@@ -32,7 +32,7 @@ def observed(true, learner, seed=0, starts=None, **design):
     usual = Design(**({} if true.structure.noises else {"paths": 1}) | design)
     design = learner.design(usual, learner.assumed(true.structure))
     design = replace(design, starts=starts or design.starts)
-    return observe(true, random_points(true.box, design.starts, seed), design, Simulator(), seed)
+    return observe(true, random_points(true.box, design.starts, seed), design, Simulator(), (seed,))
 
 
 def fit(true, learner, family=None, seed=0, **design):

@@ -166,7 +166,13 @@ def test_published_loss_and_gradient_match_plain_autograd():
     gradients = torch.autograd.grad(expected, parameters, materialize_grads=True)
 
     times = (0.0, *baseline.NODES.tolist(), 1.0)
-    data = Ensemble(times, 1.0, paths.permute(0, 3, 1, 2).double(), torch.empty(0, 30))
+    data = Ensemble(
+        times,
+        1.0,
+        paths.permute(0, 3, 1, 2).double(),
+        torch.empty(0, 30),
+        torch.zeros(30, 4).bool(),
+    )
     equations = Quadrature().equations(data, shipped("kubo").system.structure)
     model = equations.new_model(MLP(16, initialisation="quadrature"), torch.Generator())
     theta = torch.cat([p.detach().flatten() for p in parameters]).requires_grad_()

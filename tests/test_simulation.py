@@ -26,7 +26,7 @@ def slope(steps, errors):
 
 @pytest.mark.parametrize(
     ("method", "order"),
-    [("euler", 0.5), ("heun", 0.5), ("milstein", 1), ("midpoint", 1), ("rk4", 2)],
+    [("euler", 0.5), ("split", 0.5), ("milstein", 1), ("midpoint", 1), ("rk4", 2)],
 )
 def test_strong_order_against_a_closed_form(method, order):
     """Drift and noise commute here, which gives rk4 a second order."""
@@ -43,7 +43,7 @@ def test_strong_order_against_a_closed_form(method, order):
 
 
 @pytest.mark.parametrize(
-    ("method", "order"), [("euler", 1), ("heun", 2), ("midpoint", 2), ("rk4", 4)]
+    ("method", "order"), [("euler", 1), ("split", 4), ("midpoint", 2), ("rk4", 4)]
 )
 def test_order_without_noise(method, order):
     sde = system("x", drift=["-x^2"])

@@ -3,3 +3,4 @@ paths: null # from each start
 horizon: null
 fractions: null # the observation times, as shares of the horizon
 shared: false # true ignores what the learner asks for
+perturbation: null # the deviation of a normal error in each start

@@ -4,21 +4,9 @@ import torch
 from torch import Tensor
 
 from sdeid.sde.base import SDE, outer
+from sdeid.sde.boxes import grid, volume_points
 
 GRID_SIDE = 40
-SCATTERED_POINTS = 4096
-
-
-def grid(box: Tensor, side: int = GRID_SIDE) -> Tensor:
-    """An even grid that includes the box's edges, as (variables, side, ..., side)."""
-    axes = [torch.linspace(low, high, side, dtype=box.dtype) for low, high in box.T.tolist()]
-    return torch.stack(torch.meshgrid(*axes, indexing="ij"))
-
-
-def volume_points(box: Tensor) -> Tensor:
-    """Points for a mean over the box: the same Sobol set for every run, in any dimension."""
-    engine = torch.quasirandom.SobolEngine(box.shape[1], scramble=True, seed=0)
-    return torch.lerp(box[0], box[1], engine.draw(SCATTERED_POINTS, dtype=box.dtype)).T
 
 
 def noise_rotation(fitted: Tensor, true: Tensor) -> Tensor:
@@ -66,7 +54,9 @@ def field_errors(true: SDE, fitted: SDE) -> dict[str, float]:
     They are taken on the 40 × 40 grid of the few-shot paper, whose Eqs. 14, 15 and 22 give `rmse`,
     `rrmse` and `m_h`. Beyond two variables a Sobol set replaces the grid.
     """
-    points = grid(true.box).flatten(1) if true.box.shape[1] <= 2 else volume_points(true.box)
+    points = (
+        grid(true.box, GRID_SIDE).flatten(1) if true.box.shape[1] <= 2 else volume_points(true.box)
+    )
     (f, g), (fitted_f, fitted_g) = true.coefficients(points), fitted.coefficients(points)
     h = g.norm(dim=1)
     drift, noise = fitted_f - f, fitted_g.norm(dim=1) - h

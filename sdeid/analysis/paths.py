@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from sdeid.analysis.errors import noise_rotation, volume_points
+from sdeid.analysis.errors import noise_rotation
 from sdeid.sde.base import SDE
+from sdeid.sde.boxes import volume_points
 from sdeid.sde.simulation import Simulator, wiener
 
 PLOTTED_TIMES = 2000

@@ -11,11 +11,15 @@ class Design:
     paths: int = 100  # from each start
     horizon: float = 1.0
     fractions: tuple[float, ...] = (1.0,)  # the times after 0, as shares of the horizon
+    perturbation: float = 0.0  # the deviation of a normal error in each path's start
+    reduced: bool = False  # keep only the means and covariances
 
     def __post_init__(self) -> None:
         require_count("design.starts", self.starts, least=2)
         require_count("design.paths", self.paths)
         require_positive("design.horizon", self.horizon)
+        if self.perturbation:
+            require_positive("design.perturbation", self.perturbation)
         if not self.fractions or not all(is_number(x) and 0 < x <= 1 for x in self.fractions):
             raise SdeidError("List design.fractions as shares of the horizon, above 0 and up to 1.")
 

@@ -9,11 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sdeid.data.design import Design
+from sdeid.data.moments import Moments, moments
 from sdeid.errors import SdeidError
-from sdeid.resources import require_memory
-from sdeid.sde.base import SDE
-from sdeid.sde.simulation import Simulator
 
 
 @dataclass(frozen=True)
@@ -22,6 +19,7 @@ class Ensemble:
     horizon: float  # of the design, which may end earlier
     states: Tensor  # (times, d, starts, paths)
     inputs: Tensor  # (inputs, starts)
+    impacts: Tensor  # (starts, intervals): whether any path hit a wall
 
     @property
     def starts(self) -> int:
@@ -47,8 +45,25 @@ class Ensemble:
         inputs = self.inputs.reshape(*self.inputs.shape, *[1] * (states.ndim - 2))
         return torch.cat([states, inputs.expand(-1, *states.shape[1:])])
 
-    def select(self, starts: slice | Tensor) -> Ensemble:
-        return replace(self, states=self.states[:, :, starts], inputs=self.inputs[:, starts])
+    def without_impacts(self) -> Ensemble:
+        """Whole starts are dropped. Dropping only the paths that hit would bias the rest."""
+        if not self.impacts.any():
+            return self
+        keep = ~self.impacts.any(1)
+        states, inputs = self.states[:, :, keep], self.inputs[:, keep]
+        return replace(self, states=states, inputs=inputs, impacts=self.impacts[keep])
+
+    def joined(self, more: Ensemble) -> Ensemble:
+        return replace(
+            self,
+            states=torch.cat([self.states, more.states], dim=2),
+            inputs=torch.cat([self.inputs, more.inputs], dim=1),
+            impacts=torch.cat([self.impacts, more.impacts]),
+        )
+
+    def reduced(self) -> Moments:
+        means, covariances = moments(self.states.permute(1, 2, 0, 3))
+        return Moments(self.times, means, covariances, self.inputs, self.impacts, self.paths)
 
 
 def time_indices(observed: Sequence[float], wanted: Sequence[float]) -> list[int]:
@@ -62,21 +77,3 @@ def time_indices(observed: Sequence[float], wanted: Sequence[float]) -> list[int
             )
         indices.append(index)
     return indices
-
-
-def require_room(design: Design, dimension: int, device: torch.device) -> None:
-    working_copies = 3
-    require_memory(
-        8 * working_copies * len(design.times) * dimension * design.starts * design.paths,
-        device,
-        f"{design.starts:,} starts with {design.paths:,} paths each",
-        "Lower sampler.budget or design.paths.",
-    )
-
-
-def observe(sde: SDE, starts: Tensor, design: Design, simulator: Simulator, seed: int) -> Ensemble:
-    """Simulate the design's paths from each of `starts`, (variables, n)."""
-    states = simulator.run(sde, starts.repeat_interleave(design.paths, dim=1), design.times, seed)
-    inputs = starts[sde.structure.dimension :]
-    states = states.unflatten(2, (-1, design.paths))
-    return Ensemble(tuple(design.times), design.horizon, states, inputs)

@@ -5,15 +5,19 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from sdeid.data.design import Design
 from sdeid.data.ensemble import Ensemble, time_indices
-from sdeid.errors import require_positive
+from sdeid.data.observe import Data
+from sdeid.errors import SdeidError, require_positive
 from sdeid.learners.descent import descend
-from sdeid.learners.equations import Equations, Progress
+from sdeid.learners.equations import Equations, Progress, require_clear
 from sdeid.learners.matching import match_moments
+from sdeid.models.fitted import FittedSDE
 from sdeid.models.function import Family
 from sdeid.optim.adam import Adam
 from sdeid.optim.levenberg_marquardt import LevenbergMarquardt
@@ -28,6 +32,7 @@ class Training:
     optimizer: LevenbergMarquardt | Adam = field(default_factory=LevenbergMarquardt)
     seed: int = 0
     report: Callable[[Progress], None] = lambda progress: None
+    domain: Tensor | None = None  # where more starts will be observed, if any will
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +44,8 @@ class Learner(ABC):
         """The observations that this learner needs, given the system's usual design."""
 
     @abstractmethod
-    def equations(self, data: Ensemble, structure: Structure) -> Equations:
-        """What the method asks of a model, given the data."""
+    def equations(self, data: Any, structure: Structure) -> Equations:
+        """What the method asks of a model, given what `usable` returns."""
 
     def check(self, design: Design, structure: Structure) -> None:
         """Refuse a design that this learner cannot use."""
@@ -50,14 +55,32 @@ class Learner(ABC):
         """The part of the declared structure that this learner uses. It may refuse the system."""
         return replace(structure, hamiltonian=structure.hamiltonian and self.hamiltonian, known={})
 
-    def fit(self, data: Ensemble, structure: Structure, training: Training) -> Progress:
-        structure = self.assumed(structure)
-        equations = self.equations(data, structure)
+    def usable(self, data: Data) -> Data:
+        """The data in the form that this learner reads, without the impacts."""
+        if not isinstance(data, Ensemble):
+            raise SdeidError("This learner needs paths, not only moments. Use learner=spinode.")
+        data = data.without_impacts()
+        require_clear(data.starts)
+        return data
+
+    def fit(
+        self,
+        data: Data,
+        structure: Structure,
+        training: Training,
+        previous: FittedSDE | None = None,
+        final: bool = True,
+    ) -> Progress:
+        """Fit afresh, or go on from a previous model. A fit that is not final may stop short."""
+        equations = self.equations(self.usable(data), self.assumed(structure))
+        equations.domain = training.domain
+        previous = equations.resumed(previous)
         generator = torch.Generator().manual_seed(training.seed)
         families, optimizer, report = training.families, training.optimizer, training.report
         if isinstance(optimizer, Adam):
-            return descend(equations, families[-1], optimizer, generator, report)
-        return match_moments(equations, families, optimizer, generator, report)
+            model = previous or equations.new_model(families[-1], generator)
+            return descend(equations, model, optimizer, generator, report)
+        return match_moments(equations, families, optimizer, generator, report, previous, final)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sdeid.learners.equations import Equations, Mismatch, Progress
+from sdeid.learners.equations import Equations, Mismatch, Progress, Residuals
 from sdeid.learners.regression import Regression
-from sdeid.models.fitted import FittedSDE, symmetric
+from sdeid.models.fitted import FittedSDE
 
 # A rule's error is the same at neighbouring starts, so averaging does not shrink it.
 COHERENCE = 20
@@ -29,12 +29,12 @@ class Checked:
 
     @functools.cached_property
     def regression(self) -> Regression:
-        return self._around(self.equations.points, self.mismatch.spread)
+        return self._around(self.equations.points, self._usual_precisions)
 
     @functools.cached_property
     def coarse(self) -> Regression:
         """A cheaper one, in which each cloud is a single point."""
-        return self._around(self.equations.points.mean(-1, keepdim=True), self.mismatch.spread)
+        return self._around(self.equations.points.mean(-1, keepdim=True), self._usual_precisions)
 
     @functools.cached_property
     def rough(self) -> Regression:
@@ -44,7 +44,7 @@ class Checked:
         usual = variances.mean(0) + self._even_spread / 2
         size = (variances / usual).mean(1, keepdim=True)
         spread = torch.diag_embed((size + 0.1) * usual).permute(1, 2, 0)
-        return self._around(self.equations.points.mean(-1, keepdim=True), spread)
+        return self._around(self.equations.points.mean(-1, keepdim=True), self._precisions(spread))
 
     @functools.cached_property
     def _even_spread(self) -> Tensor:
@@ -56,11 +56,10 @@ class Checked:
     def expected(self, regression: Regression) -> list[float]:
         """The χ² that sampling noise alone would give, for each set of equations."""
         if self.mismatch.scatter is None:
-            inverses = self._precisions(self.mismatch.spread)
-            pairs = zip(regression.precisions, inverses, strict=True)
-            return [
-                float(torch.linalg.solve(b, a).diagonal(dim1=1, dim2=2).sum()) for a, b in pairs
-            ]
+            if regression.precisions is self._usual_precisions:
+                return list(regression.counts)
+            pairs = zip(regression.precisions, self._usual_precisions, strict=True)
+            return [float((weight * _inverse(usual)).sum()) for weight, usual in pairs]
         return [max(noise, 1e-12) for noise in regression.chi_squared(self.mismatch.scatter)]
 
     def misfits(self, regression: Regression) -> list[float]:
@@ -68,8 +67,16 @@ class Checked:
         return [a / b for a, b in zip(misses, self.expected(regression), strict=True)]
 
     @functools.cached_property
+    def _judge(self) -> Regression:
+        """The usual weights alone, for measuring residuals."""
+        sets = self.mismatch.residuals.split([w.shape[1] for w in self._usual_precisions])
+        return Regression(
+            self.equations.points, self.equations.weights, sets, self._usual_precisions
+        )
+
+    @functools.cached_property
     def misfit(self) -> float:
-        return max(self.misfits(self.regression))
+        return max(self.misfits(self._judge))
 
     def beats(self, other: Checked) -> bool:
         """Akaike's criterion, with each fit weighed by the other's weights and by its own."""
@@ -78,17 +85,38 @@ class Checked:
             terms = zip(judge.counts, judge.chi_squared(fit.mismatch.residuals), strict=True)
             return sum(count * math.log(miss + 1e-300) for count, miss in terms) + 2 * fit.freedom
 
-        judges = (self.regression, other.regression)
+        judges = (self._judge, other._judge)
         return sum(criterion(self, judge) - criterion(other, judge) for judge in judges) < 0
 
     def progress(self, stage: str) -> Progress:
-        loss = sum(self.regression.chi_squared(self.mismatch.residuals))
-        return Progress(stage, loss / sum(self.regression.counts), self.model, self.misfit)
+        loss = sum(self._judge.chi_squared(self.mismatch.residuals))
+        return Progress(stage, loss / sum(self._judge.counts), self.model, self.misfit)
 
-    def _around(self, points: Tensor, spread: Tensor) -> Regression:
+    def finished(self) -> Progress:
+        """The result, with each start's residuals: a weighted mean over its groups, per unit time."""
+        rows, groups = self.model.reported_rows, self.mismatch.residuals.shape[1]
+        owners = torch.arange(groups) if self.equations.owners is None else self.equations.owners
+        owners = owners.to(self.mismatch.residuals.device).unique(return_inverse=True)[1]
+
+        def total(values: Tensor) -> Tensor:
+            return values.new_zeros(len(values), int(owners.max()) + 1).index_add_(
+                1, owners, values
+            )
+
+        variances = [_inverse(w).diagonal(dim1=1, dim2=2).T for w in self._usual_precisions]
+        weights, duration = 1 / torch.cat(variances)[rows], self.equations.weights.sum()
+        misses = total(weights * self.mismatch.residuals[rows]) / total(weights)
+        centres = total(self.equations.points.mean((2, 3))) / owners.bincount()
+        residuals = Residuals(centres, misses / duration, total(weights).rsqrt() / duration)
+        return self.progress("final")._replace(residuals=residuals)
+
+    @functools.cached_property
+    def _usual_precisions(self) -> tuple[Tensor, ...]:
+        return self._precisions(self.mismatch.spread)
+
+    def _around(self, points: Tensor, precisions: tuple[Tensor, ...]) -> Regression:
         arms = points.shape[-1]
         weights = self.equations.weights.repeat_interleave(arms) / arms
-        precisions = self._precisions(spread)
         blank = Regression(points.flatten(2), weights, (), ())
         targets = blank.predict(self.model) + self.mismatch.residuals
         sets = targets.split([precision.shape[1] for precision in precisions])
@@ -99,15 +127,19 @@ class Checked:
         spread, paths, doubt = spread.permute(2, 0, 1), self.mismatch.paths, self.mismatch.doubt
         variances = spread.diagonal(dim1=1, dim2=2)
         # The floors keep one quiet group, or one noise-free direction, from outweighing all others.
-        spread = spread + torch.diag_embed(1e-3 * variances + 4e-4 * self._even_spread)
-        inverse = torch.linalg.inv(spread)
-        d, precisions = spread.shape[1], [inverse * paths]
+        floor = torch.diag_embed(1e-3 * variances + 4e-4 * self._even_spread)
+        spread = spread + floor
+        precisions = [_inverse(spread) * paths]
         if self.model.noise_functions:
-            units = symmetric(torch.eye(d * (d + 1) // 2).to(spread), d)
-            half = (inverse @ units.flatten(1)).unflatten(2, (d, -1))
-            precisions.append(
-                half.flatten(1, 2).mT @ half.transpose(1, 2).flatten(1, 2) * paths / 2
+            partner = self.mismatch.partner
+            partner = spread if partner is None else partner.permute(2, 0, 1) + floor
+            a, b = torch.tril_indices(*spread.shape[1:], device=spread.device)
+            pairs = (
+                spread[:, a][..., a] * partner[:, b][..., b]
+                + spread[:, b][..., b] * partner[:, a][..., a]
             )
+            crossed = spread[:, a][..., b] * partner[:, b][..., a]
+            precisions.append(_inverse(pairs + crossed + crossed.mT) * 2 * paths)
         if doubt is None:
             return tuple(precisions)
         # The rule's error squared, in sampling errors. That of the mean also spoils the covariance.
@@ -116,3 +148,7 @@ class Checked:
         return tuple(
             w / (1 + excess[0] + COHERENCE * e) for w, e in zip(precisions, excess, strict=True)
         )
+
+
+def _inverse(matrices: Tensor) -> Tensor:
+    return 1 / matrices if matrices.shape[1] == 1 else torch.linalg.inv(matrices)

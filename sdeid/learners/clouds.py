@@ -1,15 +1,8 @@
-"""Summaries of clouds of paths: their moments, and a few points that stand in for them."""
+"""Summaries of clouds of paths: a few points that stand in for each, and its neighbours."""
 
 import torch
 from scipy.spatial import KDTree
 from torch import Tensor
-
-
-def moments(cloud: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean (d, ...) and unbiased covariance (d, d, ...) of (d, ..., paths)."""
-    mean = cloud.mean(-1)
-    centred = cloud - mean[..., None]
-    return mean, (centred[:, None] * centred[None]).sum(-1) / max(1, cloud.shape[-1] - 1)
 
 
 def principal_points(mean: Tensor, covariance: Tensor, axes: int) -> Tensor:

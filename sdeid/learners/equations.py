@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sdeid.models.build import bounding_box, build_model
-from sdeid.models.fitted import FittedSDE
+from sdeid.errors import SdeidError
+from sdeid.models.build import basis_box, bounding_box, build_model
+from sdeid.models.fitted import FittedSDE, Part
 from sdeid.models.function import Family
+from sdeid.sde.boxes import contains
 from sdeid.sde.structure import Structure
+
+PublishedLoss = Callable[[FittedSDE, slice | Tensor], Tensor]
+
+
+class Residuals(NamedTuple):
+    """What the equations of each start miss in f and in the diagonal of G, as (rows, starts)."""
+
+    starts: Tensor
+    misses: Tensor
+    noise: Tensor  # their standard errors
 
 
 class Progress(NamedTuple):
@@ -20,6 +34,7 @@ class Progress(NamedTuple):
     loss: float
     model: FittedSDE  # the best so far
     misfit: float | None = None  # the residuals' size over what noise explains; 1 is ideal
+    residuals: Residuals | None = None  # of a finished fit
 
 
 @dataclass(frozen=True)
@@ -31,6 +46,9 @@ class Mismatch:
     paths: int
     doubt: Tensor | None = None  # like `residuals`: an estimate of the equations' own error
     scatter: Tensor | None = None  # like `residuals`, but sampling noise alone
+    partner: Tensor | None = (
+        None  # the covariance's error is that of spread ⊗ partner, if not spread
+    )
 
 
 class Equations(ABC):
@@ -45,6 +63,8 @@ class Equations(ABC):
     weights: Tensor  # (nodes,)
     items: int  # the published loss is a mean over so many items
     points_an_item: int
+    owners: Tensor | None = None  # the start that each group belongs to, if there are several
+    domain: Tensor | None = None  # where later data may lie, for which the basis keeps room
 
     @abstractmethod
     def mismatch(self, model: FittedSDE) -> Mismatch: ...
@@ -57,11 +77,39 @@ class Equations(ABC):
     def sizes(self) -> tuple[Tensor, Tensor]:
         """The typical mean and standard deviation of each state's increment."""
 
+    def schedule(self) -> list[tuple[Part, PublishedLoss]]:
+        """The losses that Adam minimises in turn, and the part of the model that each trains."""
+        return [("both", self.published_loss)]
+
+    @functools.cached_property
+    def box(self) -> Tensor:
+        """The region that the data cover, the clouds' tails included."""
+        centres = self.points.mean(-1, keepdim=True)
+        return bounding_box(centres + 2.5 * (self.points - centres))
+
     def new_model(self, family: Family, generator: torch.Generator) -> FittedSDE:
-        centres = self.points.mean(-1, keepdim=True)  # the box takes in the clouds' tails too
-        box, duration = bounding_box(centres + 2.5 * (self.points - centres)), self.weights.sum()
+        box, duration = basis_box(self.box, 0.02), self.weights.sum()
+        if self.domain is not None:
+            box = basis_box(bounding_box(torch.cat([self.box, self.domain.to(box)]).T), 0.15)
         least = 1e-9 * (box[1] - box[0])[self.structure.unknown]
         drift, noise = (size.maximum(least) for size in self.sizes())
-        return build_model(
+        model = build_model(
             family, self.structure, box, drift / duration, noise / duration.sqrt(), generator
+        )
+        return replace(model, box=self.box.cpu())
+
+    def resumed(self, model: FittedSDE | None) -> FittedSDE | None:
+        """An earlier model to go on from, unless the data have outgrown its basis."""
+        if model is None:
+            return None
+        if not all(contains(f.box, self.box.T).all() for f in model.functions() if f.linear):
+            return None
+        return replace(model, box=self.box.cpu())
+
+
+def require_clear(count: int) -> None:
+    if count < 2:
+        raise SdeidError(
+            "Nearly every start has a path that hits a wall, and impacts are left out of a fit. "
+            "Shorten design.horizon, or move the domain away from the wall."
         )

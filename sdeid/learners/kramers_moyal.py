@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sdeid.data.design import Design
 from sdeid.data.ensemble import Ensemble
-from sdeid.learners import clouds
+from sdeid.data.moments import moments
 from sdeid.learners.base import ShortStepLearner
 from sdeid.learners.equations import Equations, Mismatch
 from sdeid.learners.quadrature import QuadratureEquations, require_paths
@@ -47,7 +47,7 @@ class _Equations(QuadratureEquations):
         self._lag = data.times[1]
         super().__init__(data, structure, TRAPEZOID if corrected else AT_START, self._lag)
         self.points_an_item = 1
-        mean, covariance = clouds.moments(self._change)
+        mean, covariance = moments(self._change)
         self._excess = outer(mean[:, None]) * (not corrected)
         self._targets = mean.float() / self._lag, (covariance + self._excess).float() / self._lag
 

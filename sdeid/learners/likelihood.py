@@ -8,8 +8,8 @@ from torch import Tensor
 
 from sdeid.data.design import Design
 from sdeid.data.ensemble import Ensemble
+from sdeid.data.moments import moments
 from sdeid.errors import SdeidError
-from sdeid.learners import clouds
 from sdeid.learners.base import ShortStepLearner
 from sdeid.learners.equations import Equations, Mismatch
 from sdeid.models.fitted import FittedSDE, lower_triangle
@@ -49,6 +49,9 @@ class Likelihood(ShortStepLearner):
         return replace(super().design(design, structure), starts=STARTS, paths=1)
 
     def equations(self, data: Ensemble, structure: Structure) -> Equations:
+        if data.paths > 1 and data.states[0].diff().any():  # perturbed: each path is its own start
+            inputs = data.inputs.repeat_interleave(data.paths, dim=1)
+            data = replace(data, states=data.states.flatten(2)[..., None], inputs=inputs)
         return _Equations(data, structure, self.known_at)
 
 
@@ -56,7 +59,7 @@ class _Equations(Equations):
     def __init__(self, data: Ensemble, structure: Structure, known_at: float) -> None:
         self.structure, self._h, self._paths = structure, data.times[1], data.paths
         # Paths from one start enter the likelihood only through their mean and covariance.
-        mean, covariance = clouds.moments(data.states[1] - data.states[0])
+        mean, covariance = moments(data.states[1] - data.states[0])
         self._free = free = structure.unknown
         self._mean = mean[free]
         self._covariance = covariance[free][:, free] * (1 - 1 / data.paths)

@@ -27,16 +27,24 @@ def match_moments(
     optimizer: LevenbergMarquardt,
     generator: torch.Generator,
     report: Callable[[Progress], None],
+    previous: FittedSDE | None = None,
+    final: bool = True,
 ) -> Progress:
     """Fit the drift, then the noise, which shows only in what the drift leaves, and then both.
 
-    Where the first family cannot follow the drift, the others are tried for it.
+    Where the first family cannot follow the drift, the others are tried for it. A previous model
+    is only refined, unless that leaves it far from the data.
     """
     matcher = _Matcher(equations, families, optimizer, generator, report)
+    if previous:
+        current = matcher.check(Solution(previous, 0), "start")
+        current = matcher.refine(current, MAX_PASSES if final else 1)
+        if current.misfit < POOR_FIT or not (final or current.model.structure.hamiltonian):
+            return current.finished()
     current = matcher.fit_drift()
     if current.model.noise_functions and not current.model.linear_noise:
         current = matcher.fit_noise(current)
-    return matcher.refine(current).progress("final")
+    return matcher.refine(current, MAX_PASSES).finished()
 
 
 @dataclass
@@ -52,7 +60,7 @@ class _Matcher:
     def fit_drift(self) -> Checked:
         blank = self.equations.new_model(self.families[0], self.generator)
         blank = blank.with_theta(torch.zeros_like(blank.theta()))
-        start = current = self._check(Solution(blank, 0), "start")
+        start = current = self.check(Solution(blank, 0), "start")
         coupled = blank.structure.hamiltonian and blank.noise_functions
         for family in (*self.families, self.families[-1]):
             fit = self._new_drift(family, blank, start.rough)
@@ -85,19 +93,21 @@ class _Matcher:
                     )
                     current = self._new_drift(self._family, found.model, around.rough)
                 else:
-                    current = self._check(found, "noise")
+                    current = self.check(found, "noise")
             limit = 1 + 6 / math.sqrt(noise.counts[0])
             # Meeting the lowest minimum twice means that the family is the limit, not the start.
             if miss < limit or (abs(miss / lowest - 1) < 0.05 and miss < 3):
                 break
         return current
 
-    def refine(self, current: Checked) -> Checked:
+    def refine(self, current: Checked, passes: int) -> Checked:
         """Improve the fit on the coarse regression, which is cheap, and finish on the full one."""
         finishing = False
-        for remaining in reversed(range(MAX_PASSES)):
+        for remaining in reversed(range(passes)):
             previous = current
-            current = self._check(self._improve(previous, finishing), "refine")
+            current = self.check(self._improve(previous, finishing), "refine")
+            if not remaining:
+                break
             regression = previous.regression
             moved = regression.predict(current.model) - regression.predict(previous.model)
             misses = regression.chi_squared(current.mismatch.residuals)
@@ -108,7 +118,8 @@ class _Matcher:
             slowing = current.misfit < 1.5 or current.misfit > 0.8 * previous.misfit
             finishing = finishing or slowing or remaining <= 2
         assert self.best
-        return current if current.misfit < 2 * max(1, self.best.misfit) else self.best
+        worse = current.misfit > 2 * max(1, self.best.misfit)
+        return self.best if worse and self.best.model.posterior is not None else current
 
     def _improve(self, around: Checked, finishing: bool) -> Solution:
         """Fit the drift and the noise in turn. Hamiltonians finish with joint steps instead, in
@@ -119,21 +130,24 @@ class _Matcher:
 
         model, regression = around.model, around.regression if finishing else around.coarse
         if finishing and model.structure.hamiltonian and model.noise_functions:
-            return solve(regression, model, at_most(2), rounds=1)
+            joint = solve(regression, model, at_most(2), rounds=1)
+            return joint._replace(model=replace(joint.model, posterior=joint.covariance))
         noise = Solution(model, 0)
         if model.noise_functions:
             noise = solve(
                 regression.only("noise"), model, at_most(4), 6 if model.linear_noise else 2
             )
         drift = solve(regression.only("drift"), noise.model, at_most(15), 1 if finishing else 4)
-        return Solution(drift.model, drift.freedom + noise.freedom)
+        blocks = [part.covariance for part in (drift, noise) if part.covariance is not None]
+        model = replace(drift.model, posterior=torch.block_diag(*blocks))
+        return Solution(model, drift.freedom + noise.freedom)
 
     def _new_drift(self, family: Family, model: FittedSDE, regression: Regression) -> Checked:
         functions = self.equations.new_model(family, self.generator).drift_functions
         model = model.with_functions(list(functions), "drift")
-        return self._check(solve(regression.only("drift"), model, self.optimizer), "drift")
+        return self.check(solve(regression.only("drift"), model, self.optimizer), "drift")
 
-    def _check(self, solution: Solution, stage: str) -> Checked:
+    def check(self, solution: Solution, stage: str) -> Checked:
         mismatch = self.equations.mismatch(solution.model)
         checked = Checked(self.equations, solution.model, solution.freedom, mismatch)
         if self.best is None or checked.beats(self.best):

@@ -18,6 +18,7 @@ from sdeid.resources import require_memory
 class Solution(NamedTuple):
     model: FittedSDE
     freedom: float  # the number of parameters that the data determine
+    covariance: Tensor | None = None  # of those solved for
 
 
 def solve(
@@ -35,8 +36,9 @@ def solve(
         bare = model.with_functions([], "noise")
         correction = regression.predict(model) - regression.predict(bare)
         regression = replace(regression, targets=(regression.targets[0] - correction,))
-        bare, freedom = solve(regression, bare, optimizer, rounds)
-        return Solution(model.with_functions(list(bare.drift_functions), "drift"), freedom)
+        solution = solve(regression, bare, optimizer, rounds)
+        drift = list(solution.model.drift_functions)
+        return solution._replace(model=model.with_functions(drift, "drift"))
 
     if len(model.functions(part)) > 1 and _is_linear(regression, model) and rounds:
         return _row_by_row(regression, model, optimizer, rounds)
@@ -95,7 +97,7 @@ def solve(
         if steady and grown == tuned and all(function.linear for function in tuned):
             break
         model, best = model.with_functions(grown, part), cost
-    return Solution(model, freedom)
+    return Solution(model, freedom, posterior.covariance.cpu())
 
 
 def _is_linear(regression: Regression, model: FittedSDE) -> bool:

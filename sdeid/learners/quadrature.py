@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sdeid.data.design import Design
 from sdeid.data.ensemble import Ensemble
+from sdeid.data.moments import moments
 from sdeid.errors import require_count
 from sdeid.learners import clouds
 from sdeid.learners.base import Learner
@@ -70,12 +71,12 @@ class QuadratureEquations(Equations):
 
         # The cheap rule: a few points for each node's cloud, instead of all its paths.
         axes = min(2, structure.dimension)
-        cloud = clouds.principal_points(*clouds.moments(nodes), axes) if self._noisy else nodes
+        cloud = clouds.principal_points(*moments(nodes), axes) if self._noisy else nodes
         self.points = data.with_inputs(cloud)
         self.items, self.points_an_item = data.starts, nodes[0, 0].numel()
 
     def sizes(self) -> tuple[Tensor, Tensor]:
-        mean, covariance = clouds.moments(self._change)
+        mean, covariance = moments(self._change)
         return mean.square().mean(1).sqrt(), covariance.mean(2).diagonal().sqrt()
 
     def published_loss(self, model: FittedSDE, items: slice | Tensor) -> Tensor:
@@ -94,7 +95,7 @@ class QuadratureEquations(Equations):
         parts = chunks(self.items, model.chunk_points() // self._nodes[0, 0].numel(), device)
         pieces = parallel_map(lambda part: self._path_residuals(model, part), parts, device)
         residual, noise = torch.cat(pieces, dim=1).split([d, len(pieces[0]) - d])
-        mean, covariance = clouds.moments(residual)
+        mean, covariance = moments(residual)
         doubt = self._rule_error(model)
         if not self._noisy:
             # Only the rule and the simulation err; no start is trusted far more than the others.
@@ -103,7 +104,7 @@ class QuadratureEquations(Equations):
             return Mismatch(mean, spread, 1)
 
         def sample(part: slice) -> Tensor:
-            mean, covariance = clouds.moments(residual[..., part])
+            mean, covariance = moments(residual[..., part])
             return torch.cat([mean, lower_triangle(covariance) - noise[..., part].mean(-1)])
 
         residuals = sample(slice(None))

@@ -15,12 +15,17 @@ from sdeid.sde.structure import Structure
 def bounding_box(points: Tensor) -> Tensor:
     """The corners of a box around the points. A variable that never changes gets some width."""
     low, high = points.flatten(1).aminmax(dim=1)
-    # Data that straddle zero get a box centred on it, in which a symmetry can show.
+    margin = torch.where(high > low, 0, high.abs() + (high == 0))
+    return torch.stack([low - margin, high + margin])
+
+
+def basis_box(box: Tensor, margin: float) -> Tensor:
+    """A little larger. One that straddles zero is centred on it, so that a symmetry can show."""
+    low, high = box
     reach = torch.maximum(-low, high)
     straddle = torch.minimum(-low, high) > reach / 2
     low, high = torch.where(straddle, -reach, low), torch.where(straddle, reach, high)
-    margin = torch.where(high > low, 0.02 * (high - low), high.abs() + (high == 0))
-    return torch.stack([low - margin, high + margin])
+    return torch.stack([low - margin * (high - low), high + margin * (high - low)])
 
 
 def build_model(

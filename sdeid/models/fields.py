@@ -39,7 +39,7 @@ class FieldModel(FittedSDE):
     semi-definite when it is used. A network gives the entries of a triangular L with G = L Lᵀ.
     """
 
-    default_method = "heun"
+    default_method = "split"
 
     @property
     def linear_noise(self) -> bool:
@@ -61,6 +61,9 @@ class FieldModel(FittedSDE):
         order = [names.index(name) for name in structure.states]
         silent = g.new_zeros(len(structure.known), *g.shape[1:])
         return torch.cat([f, self._known(points.unbind())])[order], torch.cat([g, silent])[order]
+
+    def ito_drift(self, points: Tensor) -> Tensor:
+        return super().ito_drift(points) if self.structure.known else self.rates(points, "drift")
 
     def rates(self, points: Tensor, part: Part = "both") -> Tensor:
         if self.linear_noise or part == "drift":

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from sdeid.errors import SdeidError
 from sdeid.models.function import Function, Orders
 from sdeid.models.smooth import Series, SharedTerms
 from sdeid.sde.base import SDE
@@ -49,6 +50,7 @@ class FittedSDE(SDE):
     box: Tensor
     drift_functions: tuple[Function, ...]
     noise_functions: tuple[Function, ...]
+    posterior: Tensor | None = field(default=None, kw_only=True)  # the covariance of `theta()`
 
     @abstractmethod
     def rates(self, points: Tensor, part: Part = "both") -> Tensor:
@@ -75,6 +77,7 @@ class FittedSDE(SDE):
         split = len(self.drift_functions) if part != "noise" else 0
         return replace(
             self,
+            posterior=None,
             drift_functions=tuple(functions[:split]) if part != "noise" else self.drift_functions,
             noise_functions=tuple(functions[split:]) if part != "drift" else self.noise_functions,
         )
@@ -93,7 +96,48 @@ class FittedSDE(SDE):
         return self.with_functions(new, part)
 
     def to(self, device: torch.device | str, dtype: torch.dtype = torch.float64) -> Self:
-        return self.with_functions([function.to(device, dtype) for function in self.functions()])
+        moved = self.with_functions([function.to(device, dtype) for function in self.functions()])
+        return replace(moved, posterior=self.posterior)
+
+    @property
+    def reported_rows(self) -> list[int]:
+        """The rows of the rates that hold f, and then those that hold the diagonal of G."""
+        d = len(self.structure.unknown)
+        return [*range(d), *(d + j * (j + 3) // 2 for j in range(d) if self.noise_functions)]
+
+    def sensitivities(self, points: Tensor, weights: Tensor) -> Tensor:
+        """The reported rows of the whole Jacobian, (groups, rows, parameters)."""
+        rows, blocks = self.reported_rows, self.jacobian(points, weights, "both")
+        columns = [
+            values.new_zeros(len(values), len(rows), values.shape[2]) for _, values in blocks
+        ]
+        for column, (span, values) in zip(columns, blocks, strict=True):
+            for k, row in enumerate(rows):
+                if span.start <= row < span.stop:
+                    column[:, k] = values[:, row - span.start]
+        return torch.cat(columns, dim=2)
+
+    def deviations(self, points: Tensor) -> Tensor:
+        """The posterior standard deviations of the reported rows at points (variables, n)."""
+        if self.posterior is None:
+            raise SdeidError("This model has no posterior. Fit it to the end with optimizer=lm.")
+        pieces = []
+        for some in points.cpu().split(1024, dim=1):
+            rows = self.sensitivities(some[..., None], some.new_ones(1))
+            pieces.append(((rows @ self.posterior) * rows).sum(2).clamp_min(0).sqrt().T)
+        return torch.cat(pieces, dim=1).to(points)
+
+    def uncertainty(self, x: Any, u: Any = None) -> Any:
+        """Posterior standard deviations, (n, 2, d): of the drift, and of the diagonal of G."""
+
+        def by_state(points: Tensor) -> Tensor:
+            free = self.structure.unknown
+            values = self.deviations(points).unflatten(0, (-1, len(free)))
+            result = points.new_zeros(2, self.structure.dimension, points.shape[1])
+            result[: len(values), free] = values
+            return result
+
+        return self._at(x, u, by_state)
 
     def evaluate(self, points: Tensor, drift: Orders = (), noise: Orders = ()) -> list[Tensor]:
         """The given derivatives of each drift function, and then of each noise function."""

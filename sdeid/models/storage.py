@@ -21,6 +21,7 @@ from sdeid.models.mlp import Network
 from sdeid.models.smooth import Series
 from sdeid.saving import write_whole
 from sdeid.sde.structure import Structure
+from sdeid.sde.walls import Wall
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.safetensors"
@@ -28,6 +29,7 @@ MODEL_FILE = "model.safetensors"
 # The only classes that a file can name. These names and their fields are the file format.
 KINDS: dict[str, type] = {
     "structure": Structure,
+    "wall": Wall,
     "hamiltonian": HamiltonianModel,
     "midpoint": MidpointModel,
     "fields": FieldModel,
@@ -36,7 +38,7 @@ KINDS: dict[str, type] = {
 }
 
 
-def save_model(model: FittedSDE, folder: Path) -> None:
+def save_model(model: FittedSDE, folder: Path, name: str = MODEL_FILE) -> None:
     arrays: dict[str, Tensor] = {}
     description = json.dumps(_describe(model, "model", arrays))
     metadata = {
@@ -44,7 +46,7 @@ def save_model(model: FittedSDE, folder: Path) -> None:
         "model": description,
         "sha256": _digest(description, arrays),
     }
-    write_whole(folder / MODEL_FILE, safetensors.torch.save(arrays, metadata))
+    write_whole(folder / name, safetensors.torch.save(arrays, metadata))
 
 
 def load_model(run: str | PathLike[str]) -> FittedSDE:

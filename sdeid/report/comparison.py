@@ -8,10 +8,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from sdeid.analysis.errors import aligned_hamiltonians, grid
+from sdeid.analysis.errors import aligned_hamiltonians
 from sdeid.report import predictions, style
 from sdeid.report.view import View
 from sdeid.sde.base import SDE
+from sdeid.sde.boxes import grid
 
 MAX_PANELS = 4  # states or variables shown side by side
 

@@ -1,9 +1,12 @@
-"""The course of a fit."""
+"""The course of a fit, and of a sampling loop."""
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from sdeid.report import style
+from sdeid.report.view import Trace
+from sdeid.sde.base import SDE
+from sdeid.sde.boxes import grid
 
 
 def loss_figure(stages: list[str], losses: list[float]) -> Figure:
@@ -23,4 +26,38 @@ def loss_figure(stages: list[str], losses: list[float]) -> Figure:
         style.legend(figure)
     if values.min() > 0:
         style.log_axis(panel.yaxis)
+    return figure
+
+
+def sampling_figure(true: SDE, trace: Trace) -> Figure:
+    """The error by round; the starts on the drift field; the cumulative residual.
+
+    The maps show the first two variables, with any others at the domain's centre.
+    """
+    figure, ((errors, field, summed),) = style.panels(1, 3, widen=1.15)
+    counts = [row["n_starts"] for row in trace.rounds]
+    for key, look in zip(("rmse", "residual"), style.looks(["RMSE", "RMS residual"]), strict=True):
+        errors.plot(counts, [row[key] for row in trace.rounds], marker=".", **look)
+    errors.set(xlabel="starts", ylabel="error")
+    style.log_axis(errors.yaxis)
+    errors.legend()
+
+    names, order = true.structure.variables, np.arange(trace.starts.shape[1])
+    if len(names) == 1:
+        field.plot(trace.starts[0], order, "k.")
+        field.set(xlabel=names[0], ylabel="order picked")
+        summed.plot(trace.candidates[0], trace.cumulative, "k")
+        summed.set(xlabel=names[0], ylabel="cumulative residual")
+        return figure
+    mesh = grid(true.box[:, :2], 15)
+    points = true.box.mean(0)[:, None, None].repeat(1, *mesh.shape[1:])
+    points[:2] = mesh
+    drift = true.ito_drift(points)
+    field.quiver(*mesh, drift[0], drift[1] if len(drift) > 1 else 0 * drift[0], color="0.6")
+    dots = field.scatter(*trace.starts[:2], c=order, s=12, clip_on=False)
+    figure.colorbar(dots, ax=field, label="order picked")
+    dots = summed.scatter(*trace.candidates[:2], c=trace.cumulative, s=22, marker="s", cmap="magma")
+    figure.colorbar(dots, ax=summed, label="cumulative residual")
+    for panel in (field, summed):
+        panel.set(xlabel=names[0], ylabel=names[1])
     return figure

@@ -21,6 +21,11 @@ CAPTIONS = {
     "coefficients": "The Itô drift and the noise amplitude, along lines through the predicted "
     "path's start.",
     "densities": "The density of a position at later times, from a cloud of starts.",
+    "sampling": "The starts on the true drift, and the residual summed over the rounds.",
+    "rounds": "The error against the number of starts. A band is one deviation over the seeds.",
+    "escape": "The probability of leaving through the lower end first, and the mean exit time.",
+    "stationary": "The stationary density.",
+    "bifurcation": "The density's highest peak against an input. A line marks a change of shape.",
     "paths": "A phase portrait and time series from one start, under the same noise.",
 }
 

@@ -58,7 +58,7 @@ def cloud_figure(true: SDE, models: dict[str, SDE], view: View, seed: int) -> Fi
     sdes = {"true": true, **models}
     points = view.start[:, None].repeat(1, CLOUD_PATHS)
     points[: len(mean)] = torch.tensor(starts.T)
-    simulator = Simulator("heun").suited_to(true, points, [0, *times])
+    simulator = Simulator("split").suited_to(true, points, [0, *times])
     ends = []
     for sde in sdes.values():  # paths that diverge are simply missing from the density
         noise = wiener(sde.structure.noises, points, seed)

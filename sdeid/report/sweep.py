@@ -1,5 +1,7 @@
 """Figures that compare the jobs of a sweep."""
 
+import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
 from sdeid.report import style
@@ -27,4 +29,38 @@ def metrics_figure(summary: Summary) -> Figure:
         panel.grid(axis="y", color="0.9")
     axes[0].set_yticks(range(len(groups)), [summary.label(row, summary.keys) for row, _ in groups])
     axes[0].set_ylim(len(groups) - 0.5, -0.5)
+    return figure
+
+
+def rounds_figure(summary: Summary, rounds: dict[str, pd.DataFrame]) -> Figure:
+    """Errors against the number of starts, one row of panels a system.
+
+    `rounds` holds each job's table by its folder. A job of one round is a level to compare with.
+    """
+    systems, metrics = list(summary.frame["system"].unique()), ("rmse", "rrmse", "m_h")
+    keys = [key for key in summary.keys if key != "system"] or ["learner"]
+    labels = dict.fromkeys(summary.label(row, keys) for row, _ in summary.groups())
+    looks = dict(zip(labels, style.looks(labels), strict=True))
+    figure, axes = style.panels(len(systems), len(metrics), widen=1.1)
+    for row, jobs in summary.groups():
+        done, look = jobs[jobs["status"] == "finished"], looks[summary.label(row, keys)]
+        tables = [rounds[name] for name in done["folder"] if name in rounds]
+        for panel, name in zip(axes[systems.index(row["system"])], metrics, strict=True):
+            panel.set(title=row["system"], xlabel="starts", ylabel=name)
+            if tables and name in tables[0]:
+                ends = np.array([table["n_starts"].iloc[[0, -1]] for table in tables])
+                counts = np.geomspace(ends[:, 0].max(), ends[:, 1].min(), 40)
+                curves = np.array([np.interp(counts, t["n_starts"], t[name]) for t in tables])
+                mean, deviation = curves.mean(0), curves.std(0)
+                panel.plot(counts, mean, **look)
+                low = np.maximum(mean - deviation, curves.min(0))
+                panel.fill_between(
+                    counts, low, mean + deviation, color=look["color"], alpha=0.12, lw=0
+                )
+            elif name in done and done[name].notna().any():
+                panel.axhline(done[name].mean(), **look)
+    for panel in axes.flat:
+        if panel.lines:
+            style.log_axis(panel.yaxis)
+    style.legend(figure)
     return figure

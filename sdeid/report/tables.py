@@ -12,6 +12,10 @@ MEANINGS = {
     "drift_error": "relative RMS error of the drift over the domain",
     "covariance_error": "relative RMS error of G over the domain",
     "rmse": "RMS error of drift and noise together",
+    "escape_rrmse": "relative L2 error of the first escape probability",
+    "density_rrmse": "relative L2 error of the stationary density",
+    "density_floor": "what Monte Carlo noise alone would give",
+    "bifurcation": "input at which the density changes shape",
     "misfit": "residuals over what noise explains; 1 is ideal",
     "n_starts": "starting points",
     "n_observations": "states observed after the starts",
@@ -29,6 +33,7 @@ def metrics_table(metrics: dict[str, Any]) -> list[list[str]]:
         for name, value in metrics.items()
         if name.startswith(prefix) and value is not None
     ]
+    rows += [["beyond the data", "", text] for text in metrics.get("beyond_data", [])]
     seconds = ", ".join(f"{stage} {time:.1f}" for stage, time in metrics["seconds"].items())
     total = f"{sum(metrics['seconds'].values()):.1f}"
     return [["metric", "value", "meaning"], *rows, ["seconds", total, seconds]]

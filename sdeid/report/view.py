@@ -20,3 +20,13 @@ class View:
     start: Tensor  # (variables,): of the predicted path
     duration: float
     cloud: Cloud | None
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The course of a sampling loop."""
+
+    rounds: list[dict[str, float]]
+    starts: Tensor  # (variables, n), in the order picked
+    candidates: Tensor
+    cumulative: Tensor  # the residual at each candidate, summed over the rounds

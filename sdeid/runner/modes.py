@@ -2,30 +2,30 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from sdeid.analysis.errors import field_errors, hamiltonian_errors
-from sdeid.data.ensemble import Ensemble, observe
+from sdeid.data.ensemble import Ensemble
+from sdeid.data.observe import observe
 from sdeid.errors import SdeidError, unknown
 from sdeid.models.storage import load_model
-from sdeid.report.tables import metrics_table
+from sdeid.runner.evaluation import evaluate
 from sdeid.runner.plan import Plan, Subject, saved_config
 from sdeid.runner.record import Record, read_metrics
 from sdeid.runner.schema import Config
+from sdeid.runner.training import train
+from sdeid.sampling.base import FixedSampler
 from sdeid.sde.base import SDE
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from sdeid.sde.boxes import place
 
 log = logging.getLogger(__name__)
 
 Metrics = dict[str, Any]
 POOR_MISFIT = 5.0
+MAX_ROWS = 20_000_000
 
 
 def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
@@ -40,10 +40,10 @@ def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
         raise SdeidError("mode=evaluate needs a saved model. Add run=outputs/<run>.")
     model = _open_run(config, record) if config.run else None
     if config.mode == "simulate":
-        return functools.partial(_simulate, config, Plan.of(config), model, record)
+        return _prepare_simulation(config, model, record)
     assert model
     subject = Subject.of(config.system, config.evaluation)
-    return functools.partial(_evaluate, config, subject, model, record, {})
+    return functools.partial(evaluate, config, subject, model, record, {}, None)
 
 
 def _open_run(config: Config, record: Record) -> SDE:
@@ -68,67 +68,43 @@ def _open_run(config: Config, record: Record) -> SDE:
     return model
 
 
-def _observe(config: Config, plan: Plan, sde: SDE, record: Record) -> Ensemble:
-    with record.stage("simulate"):
-        generator = torch.Generator().manual_seed(config.seed)
-        low, high = plan.subject.system.box[..., None]
-        starts = torch.lerp(low, high, plan.sampler.first(len(low), plan.design.starts, generator))
-        return observe(sde, starts.to(plan.device), plan.design, plan.simulator, config.seed)
-
-
 def _train(config: Config, plan: Plan, record: Record) -> Metrics:
-    system = plan.subject.system
-    data = _observe(config, plan, system, record)
-    with record.stage("fit"):
-        fit = plan.learner.fit(data, system.structure, replace(plan.training, report=record.note))
-    record.model = fit.model
-    record.save()
+    last, trace = train(config, plan, record)
+    fit = last.situation.fit
     if fit.misfit and fit.misfit > POOR_MISFIT:
         log.warning(
             "The residuals are %.3g times what noise explains, so the model is only rough. "
             "A shorter design.horizon or a smaller domain may help.",
             fit.misfit,
         )
-    metrics = {"loss": fit.loss, "misfit": fit.misfit}
-    metrics |= {"n_starts": data.starts, "n_observations": data.observations}
-    return _evaluate(config, plan.subject, fit.model.to("cpu"), record, metrics)
+    metrics = {"loss": fit.loss, "misfit": fit.misfit, "n_rounds": last.number}
+    metrics |= {"n_starts": last.data.starts, "n_observations": last.data.observations}
+    return evaluate(config, plan.subject, last.situation.model, record, metrics, trace)
 
 
-def _simulate(config: Config, plan: Plan, model: SDE | None, record: Record) -> Metrics:
-    from sdeid.data.files import write_csv  # late: other modes need not import pandas
+def _prepare_simulation(config: Config, model: SDE | None, record: Record) -> Callable[[], Metrics]:
+    plan = Plan.of(config)
+    design, system, sampler = plan.design, plan.subject.system, plan.sampler
+    if not isinstance(sampler, FixedSampler):
+        raise SdeidError("An adaptive sampler needs a fit. Use sampler=uniform, sobol or grid.")
+    if design.starts * design.paths * len(design.times) > MAX_ROWS:
+        raise SdeidError(
+            f"trajectories.csv would have over {MAX_ROWS:,} rows. Lower sampler.budget or design.paths."
+        )
 
-    data = _observe(config, plan, model or plan.subject.system, record)
-    with record.stage("write"):
-        write_csv(data, plan.subject.system.structure, record.folder / "trajectories.csv")
-    return {"n_starts": data.starts, "n_observations": data.observations}
+    def simulate() -> Metrics:
+        from sdeid.data.files import write_csv  # late: other modes need not import pandas
 
+        with record.stage("simulate"):
+            generator = torch.Generator().manual_seed(config.seed)
+            starts = place(
+                system.box, sampler.points(system.box.shape[1], design.starts, generator)
+            )
+            starts = starts.to(plan.device)
+            data = observe(model or system, starts, design, plan.simulator, (config.seed, 1))
+        assert isinstance(data, Ensemble)
+        with record.stage("write"):
+            write_csv(data, system.structure, record.folder / "trajectories.csv")
+        return {"n_starts": data.starts, "n_observations": data.observations}
 
-def _evaluate(
-    config: Config, subject: Subject, model: SDE, record: Record, known: Metrics
-) -> Metrics:
-    with record.stage("evaluate"):
-        metrics: Metrics = field_errors(subject.system, model) | known
-        if model.structure.hamiltonian:
-            metrics = hamiltonian_errors(subject.system, model, subject.view.region) | metrics
-    if config.plots:
-        with record.stage("report"):
-            _report(config, subject, model, record, metrics)
-    return metrics
-
-
-def _report(config: Config, subject: Subject, model: SDE, record: Record, metrics: Metrics) -> None:
-    # Late: plots=false need not import matplotlib.
-    from sdeid.report.comparison import Comparison
-    from sdeid.report.history import loss_figure
-    from sdeid.report.page import write_report
-
-    def figures() -> Iterator[tuple[str, "Figure"]]:
-        if record.history:
-            stages, losses = ([row[key] for row in record.history] for key in ("stage", "loss"))
-            yield "loss", loss_figure(stages, losses)
-        models = {str(record.labels["learner"]): model}
-        yield from Comparison(subject.system, models, subject.view, config.seed).figures()
-
-    title = f"{record.labels['learner']} on {record.labels['system']}"
-    table = metrics_table(metrics | {"seconds": record.seconds})
-    write_report(record.folder, title, table, figures(), record.configuration)
+    return simulate

@@ -7,13 +7,17 @@ from typing import Any
 import torch
 import yaml
 
+from sdeid.analysis.density import Density
+from sdeid.analysis.escape import Escape
+from sdeid.analysis.survey import Survey
 from sdeid.data.design import Design
-from sdeid.data.ensemble import require_room
+from sdeid.data.observe import require_room
 from sdeid.errors import SdeidError, is_number, require_count, require_positive
 from sdeid.learners.base import Learner, Training
+from sdeid.optim.adam import Adam
 from sdeid.report.view import Cloud, View
 from sdeid.runner.record import CONFIG_FILE
-from sdeid.runner.schema import Config, Evaluation, SystemFile, component, given, typed
+from sdeid.runner.schema import Config, Evaluation, SystemFile, component, given, merged, typed
 from sdeid.sampling.base import Sampler
 from sdeid.sde.simulation import Simulator
 from sdeid.sde.system import System, read_box
@@ -26,6 +30,7 @@ class Subject:
     system: System
     design: Design  # its usual one
     view: View
+    survey: Survey
 
     @classmethod
     def of(cls, file: dict[str, Any], overrides: dict[str, Any]) -> "Subject":
@@ -33,7 +38,7 @@ class Subject:
         system = System(definition)
         structure = system.structure
         design = typed(Design, definition.design, "system.design")
-        evaluation = typed(Evaluation, definition.evaluation | given(overrides), "evaluation")
+        evaluation = typed(Evaluation, merged(definition.evaluation, overrides), "evaluation")
         ranges = evaluation.region or {}
         if not isinstance(ranges, dict):
             raise SdeidError("Give evaluation.region as {name: [low, high]}.")
@@ -48,8 +53,15 @@ class Subject:
                 raise SdeidError(f"Give evaluation.{key} one number each for {names}.")
         duration = 10 * design.horizon if evaluation.duration is None else evaluation.duration
         require_positive("evaluation.duration", duration)
+        survey = Survey(
+            typed(Escape, evaluation.escape, "evaluation.escape") if evaluation.escape else None,
+            typed(Density, evaluation.density, "evaluation.density")
+            if evaluation.density
+            else None,
+        )
+        survey.check(structure)
         point = region.new_tensor([*start, *structure.inputs.values()])
-        return cls(system, design, View(region, point, duration, cloud))
+        return cls(system, design, View(region, point, duration, cloud), survey)
 
 
 @dataclass(frozen=True)
@@ -83,6 +95,10 @@ class Plan:
         design = typed(Design, vars(design) | chosen, "design")
         if config.mode == "train":
             learner.check(design, structure)
+        else:
+            design = replace(design, reduced=False)
+        if sampler.needs_posterior and isinstance(training.optimizer, Adam):
+            raise SdeidError("This sampler needs a posterior. Use optimizer=lm, or sampler=rmas.")
         require_room(design, structure.dimension, device)
         simulator = typed(Simulator, config.simulation, "simulation")
         return cls(subject, learner, training, sampler, design, simulator, device)

@@ -88,9 +88,11 @@ class Record:
         if name not in self.seconds:
             log.info("%s ...", name)
         self._display.update(self._task, description=name)
-        began = time.perf_counter()
+        began, before = time.perf_counter(), sum(self.seconds.values())
+        self.seconds.setdefault(name, 0.0)
         yield
-        self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - began
+        inner = sum(self.seconds.values()) - before  # stages may nest
+        self.seconds[name] += time.perf_counter() - began - inner
 
     def note(self, progress: Progress) -> None:
         seconds, step = time.perf_counter() - self._began, len(self.history) + 1

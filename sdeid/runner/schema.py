@@ -22,6 +22,8 @@ class Evaluation:
     start: list[float] | None = None
     duration: float | None = None
     cloud: Any = None
+    escape: Any = None
+    density: Any = None
 
 
 @dataclass
@@ -86,3 +88,13 @@ def component(values: dict[str, Any], where: str) -> Any:
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
+
+
+def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Overrides that are not null win. One that is a mapping changes only the keys it has."""
+    return base | {
+        key: base[key] | value
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+        else value
+        for key, value in given(overrides).items()
+    }

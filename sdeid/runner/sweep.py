@@ -12,6 +12,7 @@ from sdeid.report.summary import Summary
 from sdeid.report.tables import print_table
 from sdeid.runner.plan import Subject, saved_config
 from sdeid.runner.record import METRICS_FILE, read_metrics
+from sdeid.runner.training import ROUNDS_FILE
 from sdeid.saving import write_table
 
 if TYPE_CHECKING:
@@ -70,9 +71,13 @@ def _figures(
 ) -> Iterator[tuple[str, "Figure"]]:
     """The metrics; then, for each true system, the first seed of each setting laid over it."""
     from sdeid.report.comparison import Comparison
-    from sdeid.report.sweep import metrics_figure
+    from sdeid.report.sweep import metrics_figure, rounds_figure
 
     yield "metrics", metrics_figure(summary)
+    if (finished["n_rounds"] > 1).any():
+        files = {name: folder / name / ROUNDS_FILE for name in finished["folder"]}
+        rounds = {name: pd.read_csv(file) for name, file in files.items() if file.exists()}
+        yield "rounds", rounds_figure(summary, rounds)
     groups: dict[str, list[int]] = {}
     firsts = finished.drop_duplicates(summary.keys)
     configs = {index: saved_config(folder / name) for index, name in firsts["folder"].items()}

@@ -33,6 +33,9 @@ class SDE(ABC):
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The Itô drift f, (d, ...), and the diffusion g, (d, noises, ...)."""
 
+    def ito_drift(self, points: Tensor) -> Tensor:
+        return self.coefficients(points)[0]
+
     def energies(self, points: Tensor) -> Tensor:
         """H0, H1, ... as (1 + noises, ...)."""
         raise SdeidError("This SDE is not Hamiltonian. Use its drift and covariance instead.")
@@ -55,14 +58,19 @@ class SDE(ABC):
         return (field(points[:, None] + shift) - field(points[:, None] - shift)) / (2 * step)
 
     def increment(self, x: Tensor, u: Tensor, h: Tensor, dw: Tensor, ito: bool) -> Tensor:
-        """f h + g ΔW, with the Itô or the Stratonovich drift: all that an integrator needs."""
-        points = torch.cat([x, u])
+        """f h + g ΔW, with the Itô or the Stratonovich drift: all that an integrator needs.
+
+        A ΔW with no rows stands for zero, and saves working out g.
+        """
+        points = torch.cat([x, u.expand(-1, *x.shape[1:])])
+        if not len(dw):
+            return (self.ito_drift(points) if ito else self.stratonovich(points)[0]) * h
         f, g = self.coefficients(points) if ito else self.stratonovich(points)
         return f * h + (g * dw).sum(1)
 
     def drift(self, x: Any, u: Any = None) -> Any:
         """The Itô drift: (n, d) to (n, d). `u` holds the inputs, by name or in order."""
-        return self._at(x, u, lambda points: self.coefficients(points)[0])
+        return self._at(x, u, self.ito_drift)
 
     def diffusion(self, x: Any, u: Any = None) -> Any:
         """g: (n, d) to (n, d, noises). Data fix it only up to a rotation of the noises."""
@@ -119,6 +127,10 @@ class SDE(ABC):
         if not isinstance(x, Tensor):
             return result.contiguous().numpy()
         return result.to(x.dtype) if x.is_floating_point() else result
+
+    def points(self, x: Any, u: Any = None) -> Tensor:
+        """States (n, d) and inputs, as the package's (variables, n)."""
+        return self._at(torch.as_tensor(x, dtype=torch.float64), u, lambda points: points, axis=1)
 
     def _inputs(self, u: Any, rows: Tensor) -> Tensor:
         defaults = self.structure.inputs

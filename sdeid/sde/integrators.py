@@ -65,16 +65,25 @@ def rk4(a: Increment, x: Tensor, h: Tensor, dw: Tensor) -> Tensor:
     return torch.add(x, (k2 + k3).mul_(2).add_(k1).add_(k4), alpha=1 / 6)
 
 
-def heun(a: Increment, x: Tensor, h: Tensor, dw: Tensor) -> Tensor:
-    """The trapezoidal rule for the Itô drift, with g taken half a drift step ahead.
+def rk4_levy(a: Increment, x: Tensor, h: Tensor, dw: Tensor) -> Tensor:
+    """`rk4` along two straight pieces, bent so that ∫ W dt is the true path's.
+
+    `dw` holds ΔW and then the space-time Lévy area ∫ (W − its chord) dt / h, which is N(0, h/12).
+    Strong order 3/2 for additive noise, else 1 with a far smaller constant; eight evaluations.
+    """
+    change, area = dw[: len(dw) // 2], dw[len(dw) // 2 :]
+    return rk4(a, rk4(a, x, h / 2, change / 2 + 2 * area), h / 2, change / 2 - 2 * area)
+
+
+def split(a: Increment, x: Tensor, h: Tensor, dw: Tensor) -> Tensor:
+    """Runge–Kutta on the Itô drift, between two halves of one kick g ΔW taken at mid-step.
 
     It needs no derivative of g, so it suits square-root noise and fitted covariances. Weak order 2
-    for additive noise, else 1; strong order 1 for additive noise, else ½; three evaluations.
+    for additive noise, else 1; strong order 1 for additive noise, else ½; six evaluations.
     """
-    drift = a(x, h, 0 * dw, ito=True)
-    noise = a(torch.add(x, drift, alpha=0.5), 0 * h, dw, ito=True)
-    ahead = x + drift + noise
-    return ahead + (a(ahead, h, 0 * dw, ito=True) - drift) / 2
+    calm = dw[:0]
+    kick = a(torch.add(x, a(x, h, calm, ito=True), alpha=0.5), 0 * h, dw, ito=True) / 2
+    return rk4(lambda x, h, dw, ito: a(x, h, dw, ito=True), x + kick, h, calm) + kick
 
 
 METHODS: dict[str, Callable[[Increment, Tensor, Tensor, Tensor], Tensor]] = {
@@ -82,7 +91,15 @@ METHODS: dict[str, Callable[[Increment, Tensor, Tensor, Tensor], Tensor]] = {
     "milstein": milstein,
     "midpoint": midpoint,
     "rk4": rk4,
-    "heun": heun,
+    "rk4_levy": rk4_levy,
+    "split": split,
 }
 # The default step, as a share of the system's own time scale.
-RESOLUTION = {"euler": 0.002, "milstein": 0.002, "midpoint": 0.02, "rk4": 0.05, "heun": 0.02}
+RESOLUTION = {
+    "euler": 0.002,
+    "milstein": 0.002,
+    "midpoint": 0.02,
+    "rk4": 0.05,
+    "rk4_levy": 0.1,
+    "split": 0.05,
+}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sdeid.errors import SdeidError, require_count, require_positive, unknown
 from sdeid.resources import chunks, parallel_map, require_memory
-from sdeid.sde.integrators import METHODS, RESOLUTION
+from sdeid.sde.integrators import METHODS, RESOLUTION, rk4_levy
 from sdeid.sde.time_scale import pace
 
 if TYPE_CHECKING:
@@ -71,22 +71,31 @@ class Simulator:
         self, sde: SDE, points: Tensor, times: Sequence[float], noise: Noise
     ) -> Iterator[Tensor]:
         """Yield the states at each of `times`. Steps are shortened to land on them exactly."""
+        d = sde.structure.dimension
+        return (x for x, _ in self.bounce(sde, points[:d], points[d:], times, noise))
+
+    def bounce(
+        self, sde: SDE, x: Tensor, u: Tensor, times: Sequence[float], noise: Noise
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """The same walk. With the states comes which paths hit a wall since the last time."""
         assert self.method is not None
         assert self.step is not None
-        x, u = points[: sde.structure.dimension], points[sde.structure.dimension :]
         scheme = METHODS[self.method]
 
         def increment(x: Tensor, h: Tensor, dw: Tensor, ito: bool) -> Tensor:
             return sde.increment(x, u, h, dw, ito)
 
-        yield x
+        yield x, None
         for start, end in itertools.pairwise(times):
             count = max(1, math.ceil((end - start) / self.step - 1e-9))
-            h = (end - start) / count
+            h, hit = (end - start) / count, None
             h_tensor = x.new_full((), h)
             for _ in range(count):
-                x = scheme(increment, x, h_tensor, noise(h))
-            yield x
+                dw = torch.cat([noise(h), noise(h / 12)]) if scheme is rk4_levy else noise(h)
+                x = scheme(increment, x, h_tensor, dw)
+                for wall in sde.structure.walls:
+                    hit = wall.bounce(x) if hit is None else hit | wall.bounce(x)
+            yield x, hit
 
     def run(self, sde: SDE, starts: Tensor, times: Sequence[float], seed: int) -> Tensor:
         """One path from each start, (variables, n), as (times, d, n)."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from sdeid.sde.walls import Wall
+
 
 @dataclass(frozen=True)
 class Structure:
@@ -12,6 +14,7 @@ class Structure:
     hamiltonian: bool = False  # if so, the states are the momenta and then the positions
     inputs: dict[str, float] = field(default_factory=dict)  # each with its default value
     known: dict[str, str] = field(default_factory=dict)  # noise-free states with a known drift
+    walls: tuple[Wall, ...] = ()
 
     @property
     def dimension(self) -> int:

@@ -15,6 +15,7 @@ from sdeid.sde import formulas
 from sdeid.sde.base import SDE
 from sdeid.sde.program import Program
 from sdeid.sde.structure import Structure
+from sdeid.sde.walls import read_walls
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Definition:
     drift: Any = None
     diffusion: Any = None
     convention: str | None = None
+    walls: dict[str, Any] = field(default_factory=dict)
     known: list[str] = field(default_factory=list)
 
 
@@ -73,7 +75,9 @@ class System(SDE):
         }
         known = {name: self._known_drift(name, states) for name in definition.known}
         inputs = dict(definition.inputs)
-        self.structure = Structure(states, self._g.cols, bool(self._energies), inputs, known)
+        constants = {name: self._names[name] for name in definition.parameters}
+        walls = read_walls(definition.walls, states, constants)
+        self.structure = Structure(states, self._g.cols, bool(self._energies), inputs, known, walls)
         self._program = functools.cache(self._compile)
 
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,7 +93,7 @@ class System(SDE):
 
     def increment(self, x: Tensor, u: Tensor, h: Tensor, dw: Tensor, ito: bool) -> Tensor:
         # One program for f h + g ΔW skips the zeros in g and never stores it.
-        return self._program("increment", ito)([*x, *u, h, *dw])
+        return self._program("increment" if len(dw) else "drift step", ito)([*x, *u, h, *dw])
 
     def _fields(self, points: Tensor, ito: bool) -> tuple[Tensor, Tensor]:
         values = self._program("fields", ito)(points.unbind())
@@ -102,6 +106,8 @@ class System(SDE):
         if what == "fields":
             return Program(self._symbols, [*self._drifts[ito], *self._g])
         h, *dw = (formulas.symbol(f"#{k}") for k in range(1 + self._g.cols))
+        if what == "drift step":
+            return Program([*self._symbols, h], list(self._drifts[ito] * h))
         increment = self._drifts[ito] * h + self._g * sympy.Matrix(len(dw), 1, dw)
         return Program([*self._symbols, h, *dw], list(increment))
 
@@ -214,7 +220,9 @@ def _check_names(definition: Definition) -> None:
         if not is_number(value):
             raise SdeidError(f"system.inputs.{name} is {value}. Set it to a finite number.")
     parts = (definition.hamiltonian, definition.noise_hamiltonians)
-    used = formulas.NAME.findall(str((*parts, definition.drift, definition.diffusion)))
+    used = formulas.NAME.findall(
+        str((*parts, definition.drift, definition.diffusion, definition.walls))
+    )
     for name in definition.parameters:
         if name not in used:
             log.warning("The parameter '%s' is in no formula, so it has no effect.", name)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from sdeid.sde.boxes import volume_points
 from sdeid.sde.integrators import rk4
 
 if TYPE_CHECKING:
@@ -17,10 +18,8 @@ PROBES = 128
 
 def pace(sde: SDE, starts: Tensor) -> float:
     """1 / (the shortest time scale that matters), judged at the starts and across the box."""
-    low, high = sde.box
-    spread = torch.quasirandom.SobolEngine(len(low), scramble=True, seed=0)
     some_starts = starts[:, :: max(1, starts.shape[1] // PROBES)].detach().cpu().double()
-    points = torch.cat([torch.lerp(low, high, spread.draw(PROBES).double()).T, some_starts], dim=1)
+    points = torch.cat([volume_points(sde.box, PROBES), some_starts], dim=1)
     rate = max(_typical(_linear_rates(sde, points)), _typical(_crossing_rates(sde, points)), 1e-100)
     return max(rate, _typical(_bending_rates(sde, points, 0.05 / rate)))
 
@@ -54,10 +53,11 @@ def _bending_rates(sde: SDE, points: Tensor, h: float) -> Tensor:
     It is large where a path sweeps through fine features, which a Jacobian does not show.
     """
     x, u = points[: sde.structure.dimension], points[sde.structure.dimension :]
-    calm = x.new_zeros(sde.structure.noises, x.shape[1])
 
     def step(x: Tensor, h: float) -> Tensor:
-        return rk4(lambda x, h, dw, ito: sde.increment(x, u, h, dw, True), x, x.new_tensor(h), calm)
+        return rk4(
+            lambda x, h, dw, ito: sde.increment(x, u, h, dw, True), x, x.new_tensor(h), x[:0]
+        )
 
     fine = step(step(x, h / 2), h / 2)
     move = (fine - x).square().nanmean(1, keepdim=True).sqrt().clamp_min(1e-150)

@@ -1,0 +1,16 @@
+_target_: sdeid.learners.spinode.Spinode
+hamiltonian: ${oc.select:learner.${preset}.hamiltonian,true} # where the system has that structure
+steps: 25 # even intervals over the horizon
+sigma_lambda: ${oc.select:learner.${preset}.sigma_lambda,null} # null is 3 - d
+centre_weight: ${oc.select:learner.${preset}.centre_weight,0.0} # 1 - alpha^2 + beta
+paper:
+  hamiltonian: false
+  sigma_lambda: 1.0
+  centre_weight: 2.999999
+  width: 150
+  depth: 2
+  epochs: 10 # a round
+  learning_rate: 0.001 # not stated
+  batch_size: 32 # not stated
+  method: euler
+  step: 0.01

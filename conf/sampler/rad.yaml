@@ -1,0 +1,6 @@
+defaults:
+  - uniform
+  - _self_
+
+_target_: sdeid.sampling.rad.RAD
+budget: 100

@@ -1,0 +1,116 @@
+"""The stationary density."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.special import softmax
+from torch import Tensor
+
+from sdeid.errors import SdeidError, require_count, require_positive
+from sdeid.resources import chunks, parallel_map
+from sdeid.sde.base import SDE
+from sdeid.sde.boxes import contains, volume_points
+from sdeid.sde.simulation import Simulator, wiener
+
+SNAPSHOTS = 500
+BURN_IN = 0.25  # the share of the duration that is not recorded
+CHUNK = 8192
+FINE = 20  # nodes a bin, in the closed form
+
+
+@dataclass(frozen=True)
+class Density:
+    """`evaluation.density`."""
+
+    box: dict[str, list[float]]  # of the first one or two states
+    at: dict[str, list[float]] = field(default_factory=dict)  # values of one input
+    scan: int = 0  # so many values across that range, in search of a P-bifurcation
+    bins: int = 24
+    paths: int = 4000
+    duration: float = 100.0
+    step: float | None = None
+
+    def __post_init__(self) -> None:
+        require_count("evaluation.density.scan", self.scan, least=0, most=1000)
+        require_count("evaluation.density.bins", self.bins, least=4, most=1000)
+        require_count("evaluation.density.paths", self.paths, least=2, most=10**7)
+        require_positive("evaluation.density.duration", self.duration)
+
+
+class Stationary(NamedTuple):
+    edges: list[NDArray[np.float64]]
+    values: NDArray[np.float64]  # the mean density in each bin
+    noise: float  # the relative L2 size of its Monte Carlo error
+    beyond: float  # the share of the density outside the SDE's own box
+
+
+def stationary_density(sde: SDE, settings: Density, u: Any = None, seed: int = 0) -> Stationary:
+    """The density of the first one or two states: in closed form for one state, else by simulation."""
+    names = sde.structure.states[:2]
+    box = torch.tensor([settings.box[name] for name in names], dtype=torch.float64).T
+    edges = [np.linspace(low, high, settings.bins + 1) for low, high in box.T.tolist()]
+    cell = math.prod(edge[1] - edge[0] for edge in edges)
+    if sde.structure.dimension == 1:
+        shares, beyond = _closed_form(sde, edges[0], u)
+        return Stationary(edges, shares / cell, 0.0, beyond)
+    first, second, beyond = _simulate(sde, box, settings, u, seed)
+    noise = float(np.linalg.norm(first - second) / np.linalg.norm(first + second))
+    return Stationary(edges, (first + second) / cell, noise, beyond)
+
+
+def _closed_form(sde: SDE, edges: NDArray[np.float64], u: Any) -> tuple[NDArray[np.float64], float]:
+    """p ∝ exp(∫ 2f/G dx) / G, the density with no current, normalised over the box."""
+    x, dx = np.linspace(edges[0], edges[-1], FINE * (len(edges) - 1), endpoint=False, retstep=True)
+    x = x[:, None] + dx / 2
+    g = sde.covariance(x, u)[:, 0, 0]
+    g = np.maximum(g, 1e-9 * g.max())
+    slope = 2 * sde.drift(x, u)[:, 0] / g * dx
+    shares = softmax(np.cumsum(slope) - slope / 2 - np.log(g))
+    outside = ~contains(sde.box, sde.points(x, u)).numpy()
+    return shares.reshape(-1, FINE).sum(1), float(shares[outside].sum())
+
+
+def _simulate(
+    sde: SDE, box: Tensor, settings: Density, u: Any, seed: int
+) -> tuple[Any, Any, float]:
+    """Histograms of two independent halves of the paths, and the share outside the SDE's box."""
+    d, bins = sde.structure.dimension, settings.bins
+    region = torch.cat([box, sde.box[:, 2:d]], dim=1)
+    inner = region.mean(0) + (region - region.mean(0)) / 2
+    starts = sde.points(volume_points(inner, settings.paths).T, u)
+    times = [0, *np.linspace(BURN_IN * settings.duration, settings.duration, SNAPSHOTS).tolist()]
+    # One scheme for every SDE, so that a comparison shows the models and not the integrators.
+    simulator = Simulator("split", settings.step).suited_to(sde, starts, times)
+    # Snapshots fall on whole steps, or each interval would be cut into shorter ones.
+    assert simulator.step
+    steps = np.unique(np.round(np.array(times) / simulator.step))
+    times = (steps * simulator.step).tolist()
+
+    def count(part: slice) -> tuple[Tensor, float]:
+        points = starts[:, part]
+        counts, outside = torch.zeros(bins * bins, dtype=torch.float64), 0.0
+        noise = wiener(sde.structure.noises, points, (seed, part.start))
+        with torch.inference_mode():
+            walk = simulator.walk(sde, points, times, noise)
+            next(walk)
+            for x in walk:
+                cells = ((x[:2] - box[0, :, None]) / box.diff(dim=0).T * bins).floor()
+                row, column = cells[:, ((cells >= 0) & (cells < bins)).all(0)].long()
+                counts = counts + torch.bincount(row * bins + column, minlength=bins * bins)
+                outside += float((~contains(sde.box, torch.cat([x, points[d:]]))).sum())
+        return counts, outside
+
+    pairs = len(chunks(settings.paths, 2 * CHUNK, box.device))
+    parts = chunks(settings.paths, -(-settings.paths // (2 * pairs)), box.device)
+    counts, outside = zip(*parallel_map(count, parts, box.device), strict=True)
+    total = settings.paths * (len(times) - 1)
+    first, second = (
+        (torch.stack(counts[k::2]).sum(0) / total).view(bins, bins).numpy() for k in (0, 1)
+    )
+    if not first.any():
+        raise SdeidError("No path stays in evaluation.density.box. Widen it, or check the system.")
+    return first, second, sum(outside) / total

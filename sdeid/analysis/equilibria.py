@@ -1,0 +1,59 @@
+"""Zeros of the Itô drift, and their stability."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sdeid.sde.base import SDE
+from sdeid.sde.boxes import contains, volume_points
+
+SEARCHES = 128
+ITERATIONS = 25
+
+
+class Equilibrium(NamedTuple):
+    state: NDArray[np.float64]
+    eigenvalues: NDArray[np.complex128]
+
+    @property
+    def stability(self) -> str:
+        growth = self.eigenvalues.real
+        if np.all(np.abs(growth) <= 1e-7 * np.abs(self.eigenvalues).max()):
+            return "neutral"
+        return "stable" if growth.max() < 0 else "unstable" if growth.min() > 0 else "saddle"
+
+
+def equilibria(sde: SDE, u: Any = None, box: Any = None) -> list[Equilibrium]:
+    """The isolated equilibria in `box`, [lows, highs], by Newton's method from many points.
+
+    The box defaults to a system's domain, or to the region that a model's data covered.
+    """
+    d = sde.structure.dimension
+    box = sde.box[:, :d] if box is None else torch.as_tensor(box, dtype=torch.float64).view(2, d)
+    width = (box[1] - box[0])[:, None]
+    x, inputs = sde.points(volume_points(box, SEARCHES).T, u).split([d, len(sde.structure.inputs)])
+    shifts = 1e-6 * width[:, 0].diag()[..., None]
+    shifts = torch.cat([0 * shifts[:, :1], shifts, -shifts], dim=1)
+
+    def linearise(x: Tensor) -> tuple[Tensor, Tensor]:
+        f = sde.ito_drift(
+            torch.cat([x[:, None] + shifts, inputs[:, None].expand(-1, 2 * d + 1, -1)])
+        )
+        return f[:, 0].T, ((f[:, 1 : d + 1] - f[:, d + 1 :]) / (2e-6 * width)).permute(2, 0, 1)
+
+    for _ in range(ITERATIONS):
+        f, jacobian = linearise(x)
+        step = torch.linalg.solve_ex(jacobian, f)[0].T / width
+        x = x - width * step / (4 * step.abs().amax(0)).clamp_min(1)
+    slack = 1e-7 * width.T * torch.tensor([[-1], [1]])
+    left = ((step.abs().amax(0) < 1e-8) & contains(box + slack, x)).nonzero()[:, 0]
+    found = []
+    while len(left):
+        found.append(
+            Equilibrium(x[:, left[0]].numpy(), np.linalg.eigvals(jacobian[left[0]].numpy()))
+        )
+        left = left[((x[:, left] - x[:, left[:1]]) / width).abs().amax(0) > 1e-5]
+    return sorted(found, key=lambda equilibrium: equilibrium.state.tolist())

@@ -1,0 +1,100 @@
+"""First escape from an interval: through which end, and how soon."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.linalg import solve_banded
+from torch import Tensor
+
+from sdeid.errors import SdeidError, require_count
+from sdeid.sde.base import SDE
+from sdeid.sde.integrators import RESOLUTION
+from sdeid.sde.simulation import Simulator, wiener
+from sdeid.sde.time_scale import pace
+
+NODES = 1001
+MAX_STEPS = 200_000
+
+
+@dataclass(frozen=True)
+class Escape:
+    """`evaluation.escape`."""
+
+    between: list[float]
+    over: dict[str, list[float]] = field(default_factory=dict)  # one input's range
+    paths: int = 0  # from each of a few starts, for a Monte Carlo check
+
+    def __post_init__(self) -> None:
+        if len(self.between) != 2 or not self.between[0] < self.between[1]:
+            raise SdeidError("Give evaluation.escape.between as [low, high], with low below high.")
+        require_count("evaluation.escape.paths", self.paths, least=0, most=10**6)
+
+
+class Exit(NamedTuple):
+    x: NDArray[np.float64]
+    probability: NDArray[np.float64]  # of leaving through the lower end first
+    time: NDArray[np.float64]  # the mean time to leave through either
+
+
+def solve_escape(sde: SDE, between: Any, u: Any = None) -> Exit:
+    """Solve f P′ + ½ G P″ = 0 and f T′ + ½ G T″ = −1, for one state.
+
+    P is 1 at the lower end and 0 at the upper; T is 0 at both. Exponentially fitted differences are
+    of second order, and stay free of oscillations however weak the noise. Costs O(nodes).
+    """
+    if sde.structure.dimension != 1 or not sde.structure.noises:
+        raise SdeidError("The escape problem is solved for one noisy state. Use simulate_escape.")
+    x, dx = np.linspace(between[0], between[1], NODES, retstep=True)
+    f, half = sde.drift(x[:, None], u)[:, 0], sde.covariance(x[:, None], u)[:, 0, 0] / 2
+    half = np.maximum(half, 1e-12 * half.max() + 1e-300)
+    peclet = np.maximum(np.abs(f) * dx / (2 * half), 1e-8)
+    spread = half * peclet / np.tanh(peclet) / dx**2
+    up, down = spread + f / (2 * dx), spread - f / (2 * dx)
+    bands = np.stack([np.roll(up[1:-1], 1), -2 * spread[1:-1], np.roll(down[1:-1], -1)])
+    sources = np.stack([np.zeros(NODES - 2), -np.ones(NODES - 2)], axis=1)
+    sources[0, 0] = -down[1]
+    probability, time = np.pad(solve_banded((1, 1), bands, sources), ((1, 1), (0, 0))).T
+    probability[0] = 1
+    return Exit(x, probability, time)
+
+
+def simulate_escape(
+    sde: SDE, x0: Any, between: Any, u: Any = None, paths: int = 4000, seed: int = 0, state: int = 0
+) -> Exit:
+    """The same by Monte Carlo from each row of `x0`, for an interval of one state, in any dimension.
+
+    A path also leaves with the chance exp(−2 a b / G h) that a Brownian bridge between distances a
+    and b touches the end. Without that, crossings within a step are missed, an error of O(√h).
+    """
+    d, (low, high) = sde.structure.dimension, between
+    starts = sde.points(np.reshape(x0, (-1, d)), u)
+    points = starts.repeat_interleave(paths, dim=1)
+    method = sde.default_method
+    crossing = (high - low) ** 2 / float(
+        sde.coefficients(starts)[1][state].square().sum(0).max() + 1e-300
+    )
+    h = min(RESOLUTION[method] / pace(sde, starts), crossing / 100) / 2
+    lower, times = torch.zeros(points.shape[1]), torch.zeros(points.shape[1]).double()
+    inside, generator = torch.arange(points.shape[1]), torch.Generator().manual_seed(seed)
+
+    def touched(before: Tensor, after: Tensor, variance: Tensor) -> Tensor:
+        chance = torch.exp(-2 * before.clamp_min(0) * after.clamp_min(0) / (variance + 1e-300))
+        return torch.rand(len(chance), generator=generator) < chance
+
+    for step in range(MAX_STEPS):
+        variance = sde.coefficients(points)[1][state].square().sum(0) * h
+        noise = wiener(sde.structure.noises, points, (seed, step))
+        *_, x = Simulator(method, h).walk(sde, points, [0, h], noise)
+        below = touched(points[state] - low, x[state] - low, variance)
+        left = below | touched(high - points[state], high - x[state], variance)
+        lower[inside[below]], times[inside[left]] = 1, (step + 0.5) * h
+        points, inside = torch.cat([x, points[d:]])[:, ~left], inside[~left]
+        if not len(inside):
+            means = (values.view(-1, paths).double().mean(1).numpy() for values in (lower, times))
+            return Exit(starts[state].numpy(), *means)
+    raise SdeidError(
+        f"Some paths had not left by t = {MAX_STEPS * h:.3g}. Narrow the interval, or use solve_escape."
+    )

@@ -1,0 +1,43 @@
+"""Ensembles reduced to their means and covariances, so that any number of paths fits in memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def moments(cloud: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean (d, ...) and unbiased covariance (d, d, ...) of (d, ..., paths)."""
+    mean = cloud.mean(-1)
+    centred = cloud - mean[..., None]
+    return mean, (centred[:, None] * centred[None]).sum(-1) / max(1, cloud.shape[-1] - 1)
+
+
+@dataclass(frozen=True)
+class Moments:
+    times: tuple[float, ...]
+    means: Tensor  # (d, starts, times)
+    covariances: Tensor  # (d, d, starts, times)
+    inputs: Tensor  # (inputs, starts)
+    impacts: Tensor  # (starts, intervals): whether any path hit a wall
+    paths: int
+
+    @property
+    def starts(self) -> int:
+        return self.means.shape[1]
+
+    @property
+    def observations(self) -> int:
+        return (len(self.times) - 1) * self.starts * self.paths
+
+    def joined(self, more: Moments) -> Moments:
+        return Moments(
+            self.times,
+            torch.cat([self.means, more.means], dim=1),
+            torch.cat([self.covariances, more.covariances], dim=2),
+            torch.cat([self.inputs, more.inputs], dim=1),
+            torch.cat([self.impacts, more.impacts]),
+            self.paths,
+        )

@@ -1,0 +1,156 @@
+"""`spinode`: O'Leary, Paulson and Mesbah (2022), as Eqs. 5–12 of the few-shot paper give it."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from sdeid.data.design import Design
+from sdeid.data.ensemble import Ensemble
+from sdeid.data.moments import Moments
+from sdeid.data.observe import Data
+from sdeid.errors import SdeidError, require_count
+from sdeid.learners.base import Learner
+from sdeid.learners.equations import Equations, Mismatch, PublishedLoss, require_clear
+from sdeid.learners.unscented import SigmaPoints
+from sdeid.models.fields import clipped_cholesky
+from sdeid.models.fitted import FittedSDE, Part, lower_triangle, symmetric
+from sdeid.resources import chunks, parallel_map
+from sdeid.sde.base import outer
+from sdeid.sde.integrators import rk4
+from sdeid.sde.structure import Structure
+
+PATHS = 10_000
+
+
+@dataclass(frozen=True)
+class Spinode(Learner):
+    """Match the ensemble's mean m and covariance P from each time to the next.
+
+    Sigma points zᵢ of (m, P) are carried through the learnt flow. Their mean predicts the next m,
+    which fits the drift (Eq. 11). Their covariance plus Σ wᵢ G(zᵢ) Δt predicts the next P, which
+    fits the diffusion (Eq. 12). It needs no path identities, only snapshots, and treats each cloud
+    as Gaussian. A pass costs starts × steps × (2d + 1) evaluations, however many paths there are.
+    """
+
+    steps: int = 25
+    sigma_lambda: float | None = None  # λ of Eq. 7; by default 3 − d, exact for Gaussian kurtosis
+    centre_weight: float = 0.0  # 1 − α² + β of Eq. 8
+
+    def __post_init__(self) -> None:
+        require_count("learner.steps", self.steps, most=10_000)
+
+    def design(self, design: Design, structure: Structure) -> Design:
+        design = replace(design, paths=PATHS if structure.noises else 1, reduced=True)
+        return design.observed_at([k / self.steps for k in range(self.steps + 1)])
+
+    def check(self, design: Design, structure: Structure) -> None:
+        require_count("design.paths", design.paths, least=2 if structure.noises else 1)
+        if self.sigma_lambda is not None and not self.sigma_lambda > -structure.dimension:
+            raise SdeidError(f"Set learner.sigma_lambda above {-structure.dimension}.")
+
+    def usable(self, data: Data) -> Moments:
+        return data.reduced() if isinstance(data, Ensemble) else data
+
+    def equations(self, data: Moments, structure: Structure) -> Equations:
+        d = structure.dimension
+        width = 3 if self.sigma_lambda is None else d + self.sigma_lambda
+        return _Equations(data, structure, SigmaPoints(d, width, self.centre_weight))
+
+
+class _Equations(Equations):
+    """A group is one interval of one start. Those in which a path hit a wall are left out."""
+
+    def __init__(self, data: Moments, structure: Structure, sigma: SigmaPoints) -> None:
+        self.structure, self._sigma, self._paths = structure, sigma, data.paths
+        owners, step = (~data.impacts).nonzero().T
+        require_clear(len(step))
+        self.owners = owners
+        self._m, after_m = (data.means[:, owners, step + k] for k in (0, 1))
+        self._p, after_p = (data.covariances[:, :, owners, step + k] for k in (0, 1))
+        self._change_m, self._change_p = after_m - self._m, after_p - self._p
+        self._inputs = data.inputs[:, owners]
+        self._dt = self._m.new_tensor(data.times).diff()[step]
+
+        # Halfway through an interval, with equal weights: the cheap rule needs no centre point.
+        arms = SigmaPoints(sigma.d, sigma.d).offsets(self._p + self._change_p / 2)[..., 1:]
+        self.points = self._points(self._m + self._change_m / 2, arms, slice(None))[:, :, None]
+        self.weights = self._dt.mean()[None]
+        self.items, self.points_an_item = len(step), 2 * sigma.d + 1
+
+    def sizes(self) -> tuple[Tensor, Tensor]:
+        return self._change_m.square().mean(1).sqrt(), self._change_p.diagonal().abs().mean(
+            0
+        ).sqrt()
+
+    def mismatch(self, model: FittedSDE) -> Mismatch:
+        device = self.points.device
+        parts = chunks(self.items, model.chunk_points() // self.points_an_item, device)
+        pieces = parallel_map(lambda part: self._predict(model, part), parts, device)
+        mean, covariance, noise = (torch.cat(piece, dim=-1) for piece in zip(*pieces, strict=True))
+        to_usual = self.weights / self._dt  # uneven intervals are stated as if of the usual length
+        if not self.structure.noises:
+            spread = (1e-5 * self.sizes()[0]).square().diag()[..., None].expand_as(self._p)
+            return Mismatch((self._change_m - mean) * to_usual, spread, 1)
+
+        residuals = torch.cat([self._change_m - mean, lower_triangle(self._change_p - covariance)])
+        if noise.any():
+            spread = outer(clipped_cholesky(noise))
+            spread = spread + 2e-3 * spread.mean(2).diagonal().diag()[..., None]
+        else:
+            spread = self.sizes()[1].square().diag()[..., None].expand_as(noise)
+        # ΔP also fluctuates through the chance correlation of this step's noise with the cloud.
+        partner = spread + 2 * self._p
+        return Mismatch(residuals * to_usual, spread * to_usual**2, self._paths, partner=partner)
+
+    def _predict(self, model: FittedSDE, part: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """Δm, ΔP, and the noise's share of ΔP.
+
+        Half the noise is added before the flow and half after, which is exact to second order.
+        """
+        sigma, m, p, dt = self._sigma, self._m[:, part], self._p[..., part], self._dt[part]
+
+        def half_noise(m: Tensor, p: Tensor) -> Tensor:
+            if not model.noise_functions:
+                return torch.zeros_like(p)
+            rates = model.rates(self._points(m, sigma.offsets(p), part), "noise")
+            return symmetric(sigma.mean(rates), sigma.d) * dt / 2
+
+        def drift(offsets: Tensor, h: Tensor, dw: Tensor, ito: bool) -> Tensor:
+            return model.rates(self._points(m, offsets, part), "drift") * h
+
+        before = half_noise(m, p)
+        after = half_noise(m + self._change_m[:, part], p + self._change_p[..., part])
+        offsets = sigma.offsets(p + before)
+        moved = rk4(drift, offsets, dt[:, None], dt)  # type: ignore[arg-type]
+        mean, covariance = sigma.change(offsets, moved - offsets)
+        return mean, covariance + before + after, before + after
+
+    def schedule(self) -> list[tuple[Part, PublishedLoss]]:
+        stages: list[tuple[Part, PublishedLoss]] = [("drift", self.published_loss)]
+        return [*stages, ("noise", self._covariance_loss)] if self.structure.noises else stages
+
+    def published_loss(self, model: FittedSDE, items: slice | Tensor) -> Tensor:
+        """Eq. 11, with Euler's step for the flow, per unit time."""
+        drift = model.rates(self._single[0][:, items], "drift")
+        observed = (self._change_m[:, items] / self._dt[items]).float()
+        return (self._sigma.mean(drift) - observed).square().sum()
+
+    def _covariance_loss(self, model: FittedSDE, items: slice | Tensor) -> Tensor:
+        """Eq. 12 likewise, with the noise term that Eq. 10 lacks."""
+        points, offsets = (values[:, items] for values in self._single)
+        dt = self._dt[items].float()
+        f, g = model.coefficients(points)
+        _, flow = self._sigma.change(offsets, f * dt[:, None])
+        observed = (self._change_p[..., items].float() - flow) / dt
+        return (self._sigma.mean(outer(g)) - observed).square().sum()
+
+    def _points(self, m: Tensor, offsets: Tensor, part: slice) -> Tensor:
+        inputs = self._inputs[:, part, None].expand(-1, -1, offsets.shape[-1])
+        return torch.cat([m[..., None] + offsets, inputs])
+
+    @functools.cached_property
+    def _single(self) -> tuple[Tensor, Tensor]:
+        offsets = self._sigma.offsets(self._p)
+        return self._points(self._m, offsets, slice(None)).float(), offsets.float()

@@ -1,0 +1,70 @@
+"""Score a model against the true system, run the analyses, and write the report."""
+
+import logging
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from sdeid.analysis.errors import field_errors, hamiltonian_errors
+from sdeid.analysis.survey import Findings
+from sdeid.report.tables import metrics_table
+from sdeid.report.view import Trace
+from sdeid.runner.plan import Subject
+from sdeid.runner.record import Record
+from sdeid.runner.schema import Config
+from sdeid.sde.base import SDE
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    config: Config,
+    subject: Subject,
+    model: SDE,
+    record: Record,
+    known: dict[str, Any],
+    trace: Trace | None,
+) -> dict[str, Any]:
+    """Return the metrics, the `known` ones included."""
+    with record.stage("evaluate"):
+        metrics = field_errors(subject.system, model) | known
+        if model.structure.hamiltonian:
+            metrics = hamiltonian_errors(subject.system, model, subject.view.region) | metrics
+        findings = subject.survey.of(subject.system, model, config.seed)
+        metrics |= findings.metrics()
+    for text in findings.beyond_data:
+        log.warning("Beyond the data: %s", text)
+    if config.plots:
+        with record.stage("report"):
+            from sdeid.report.page import (
+                write_report,
+            )  # late: plots=false need not import matplotlib
+
+            title = f"{record.labels['learner']} on {record.labels['system']}"
+            table = metrics_table(metrics | {"seconds": record.seconds})
+            figures = _figures(config, subject, model, record, findings, trace)
+            write_report(record.folder, title, table, figures, record.configuration)
+    return metrics
+
+
+def _figures(
+    config: Config,
+    subject: Subject,
+    model: SDE,
+    record: Record,
+    findings: Findings,
+    trace: Trace | None,
+) -> Iterator[tuple[str, "Figure"]]:
+    from sdeid.report import analyses, history
+    from sdeid.report.comparison import Comparison
+
+    if record.history:
+        stages, losses = ([row[key] for row in record.history] for key in ("stage", "loss"))
+        yield "loss", history.loss_figure(stages, losses)
+    if trace:
+        yield "sampling", history.sampling_figure(subject.system, trace)
+    models = {str(record.labels["learner"]): model}
+    yield from Comparison(subject.system, models, subject.view, config.seed).figures()
+    yield from analyses.figures(findings, model.structure.states)

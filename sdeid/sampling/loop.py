@@ -1,0 +1,62 @@
+"""The one loop that alternates sampling and fitting, for every sampler and learner."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sdeid.data.design import Design
+from sdeid.data.observe import Data
+from sdeid.learners.equations import Progress
+from sdeid.models.fitted import FittedSDE
+from sdeid.sampling.base import Sampler
+from sdeid.sampling.situation import Situation, candidate_set
+from sdeid.sde.base import SDE
+from sdeid.sde.boxes import place
+
+
+class Round(NamedTuple):
+    number: int
+    added: Tensor  # this round's starts, (variables, n)
+    data: Data  # all so far
+    situation: Situation
+    last: bool
+
+
+def sample_and_fit(
+    sampler: Sampler,
+    box: Tensor,
+    design: Design,
+    observe: Callable[[Tensor, int], Data],
+    fit: Callable[[Data, FittedSDE | None, bool], Progress],
+    seed: int,
+    truth: SDE | None = None,
+) -> Iterator[Round]:
+    """Observe only the starts picked, refit from the last model, and yield each round.
+
+    `observe` takes the starts and the round's number. `fit` takes all the data, the last model,
+    and whether the budget is spent. The loop ends at the budget, or at the sampler's threshold.
+    """
+    generator, variables = torch.Generator().manual_seed(seed), box.shape[1]
+    added = sampler.first(variables, design.starts, generator)
+    candidates = candidate_set(variables, design.starts, generator)
+    known = None
+    if sampler.withheld:
+        ranks = torch.randperm(candidates.shape[1], generator=generator)
+        known = ranks >= sampler.withheld * len(ranks)
+
+    starts, data, model = added[:, :0], None, None
+    for number in itertools.count(1):
+        points = place(box, added)
+        more, starts = observe(points, number), torch.cat([starts, added], dim=1)
+        data = more if data is None else data.joined(more)  # type: ignore[arg-type]
+        progress = fit(data, model, starts.shape[1] >= design.starts)
+        situation = Situation(box, design, starts, candidates, progress, generator, truth, known)
+        enough = sampler.threshold and situation.residual.square().mean().sqrt() < sampler.threshold
+        added = added[:, :0] if enough or situation.room <= 0 else sampler.next(situation)
+        yield Round(number, points, data, situation, last=not added.numel())
+        if not added.numel():
+            return
+        model = progress.model
