@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from timing import command
+from timing import command, fastest
 
 
 def kubo():
@@ -22,9 +22,8 @@ def kubo():
 
 
 def simulation():
-    import simulation
-
-    simulation.main()
+    # In its own process: a command's peak memory would count what this one holds at the fork.
+    subprocess.run([sys.executable, Path(__file__).with_name("simulation.py")], check=True)
 
 
 def learners():
@@ -35,13 +34,26 @@ def learners():
             print(f"{system}, {learner}: {run.seconds:.1f} s, {run.gigabytes:.2f} GB")
 
 
+def few_shot():
+    from numpy_loop import simulate_grid
+
+    loop = fastest(simulate_grid, repeats=2)
+    print(f"NumPy loop over the grazing grid: {loop:.1f} s")
+    for system in ("grazing", "rayleigh_vdp"):
+        for sampler in ("grid", "rmas", "variance"):
+            run = command(f"system={system}", "learner=spinode", f"sampler={sampler}")
+            simulating = run.metrics["seconds"]["simulate"]
+            print(f"{system}, {sampler}: {run.seconds:.1f} s, {run.gigabytes:.2f} GB", end="; ")
+            print(f"simulation {simulating:.1f} s")
+
+
 def sweep():
     apart = sum(command("preset=smoke", f"seed={seed}").seconds for seed in range(20))
     together = command("-m", "preset=smoke", "seed=range(20)", "hydra/launcher=joblib").seconds
     print(f"20 smoke runs: {apart:.0f} s apart, {together:.0f} s under joblib")
 
 
-SECTIONS = {section.__name__: section for section in (kubo, simulation, learners, sweep)}
+SECTIONS = {section.__name__: section for section in (kubo, simulation, learners, few_shot, sweep)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or SECTIONS:

@@ -2,11 +2,9 @@
 
 import torch
 import torchsde
-import yaml
 from timing import fastest
 
-from sdeid.runner.folders import CONF
-from sdeid.runner.plan import Subject
+import sdeid
 from sdeid.sde.simulation import Simulator
 
 PATHS, ERROR, FINEST = 120_000, 3e-3, 2048
@@ -36,7 +34,7 @@ class Peer:
 
 
 def compare(name):
-    system = Subject.of(yaml.safe_load((CONF / f"system/{name}.yaml").read_text()), {}).system
+    system = sdeid.system(name)
     torch.manual_seed(0)
     starts = 8 * torch.rand(PATHS, 2, dtype=torch.float64) - 4
     few = starts[:500]
@@ -90,3 +88,7 @@ def main():
             print(
                 f"{name}, {library} {method}: {steps} steps, {seconds:.3f} s, {best / seconds:.1f}x"
             )
+
+
+if __name__ == "__main__":
+    main()

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from sdeid.sde.base import SDE
 
-__all__ = ["SdeidError", "load"]
+__all__ = ["SdeidError", "load", "system"]
 
 
 def load(run: str | PathLike[str]) -> SDE:
@@ -19,3 +19,10 @@ def load(run: str | PathLike[str]) -> SDE:
     from sdeid.models.storage import load_model  # late, so that `--help` need not wait for torch
 
     return load_model(run)
+
+
+def system(source: str | PathLike[str]) -> SDE:
+    """A built-in system by its name, or the system in a YAML file."""
+    from sdeid.runner.systems import open_system
+
+    return open_system(source)

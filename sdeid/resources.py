@@ -14,6 +14,10 @@ Result = TypeVar("Result")
 
 GPU_CHUNK_FACTOR = 128
 
+# Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then it returns
+# every chunk's temporaries to the system, and a fifth of the time goes into page faults.
+torch.empty(30 << 20, dtype=torch.uint8)
+
 
 def chunks(count: int, size: int, device: torch.device) -> list[slice]:
     """Cut `range(count)` into even slices of at most `size`, a number chosen to fit a CPU cache.

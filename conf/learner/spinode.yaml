@@ -3,7 +3,9 @@ hamiltonian: ${oc.select:learner.${preset}.hamiltonian,true} # where the system 
 steps: 25 # even intervals over the horizon
 sigma_lambda: ${oc.select:learner.${preset}.sigma_lambda,null} # null is 3 - d
 centre_weight: ${oc.select:learner.${preset}.centre_weight,0.0} # 1 - alpha^2 + beta
+skewed: ${oc.select:learner.${preset}.skewed,true} # match third moments too
 paper:
+  skewed: false
   hamiltonian: false
   sigma_lambda: 1.0
   centre_weight: 2.999999

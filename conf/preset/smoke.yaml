@@ -2,7 +2,7 @@
 # Tiny sizes, to check that a configuration runs. Its figures mean little.
 preset: smoke
 sampler:
-  budget: 100
+  budget: ${oc.select:sampler.smoke.budget,100}
 design:
   paths: 16
 evaluation:

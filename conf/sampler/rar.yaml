@@ -4,3 +4,4 @@ defaults:
 
 _target_: sdeid.sampling.rar.RAR
 budget: 100
+smoke: {budget: 16}

@@ -4,3 +4,4 @@ defaults:
 
 _target_: sdeid.sampling.rmas.RMAS
 budget: 100
+smoke: {budget: 16}

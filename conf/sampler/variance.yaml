@@ -4,3 +4,4 @@ defaults:
 
 _target_: sdeid.sampling.variance.Variance
 budget: 100
+smoke: {budget: 16}

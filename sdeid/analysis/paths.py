@@ -10,7 +10,7 @@ from sdeid.sde.base import SDE
 from sdeid.sde.boxes import volume_points
 from sdeid.sde.simulation import Simulator, wiener
 
-PLOTTED_TIMES = 2000
+FEWEST_TIMES, MOST_TIMES = 150, 2000
 
 
 class _Aligned(SDE):
@@ -42,7 +42,7 @@ def same_noise_paths(
     step = Simulator("rk4").suited_to(true, starts, [0, duration]).step
     assert step
     step *= 1 if true.structure.noises else 3  # without noise the scheme is of fourth order
-    count = min(math.ceil(duration / step), PLOTTED_TIMES)
+    count = min(max(FEWEST_TIMES, math.ceil(duration / step)), MOST_TIMES)
     times = torch.linspace(0, duration, count + 1, dtype=torch.float64)
 
     def walk(sde: SDE) -> Tensor:

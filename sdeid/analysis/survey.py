@@ -66,6 +66,15 @@ class Survey:
             read_box(self.density.box, structure.states[:2], "evaluation.density.box")
             _check_one_input(self.density.at, structure, "evaluation.density.at")
 
+    def tiny(self) -> "Survey":
+        """With few and short paths, for `preset=smoke`."""
+        escape, density = self.escape, self.density
+        if density:
+            density = replace(
+                density, paths=100, duration=density.duration / 30, scan=min(density.scan, 2)
+            )
+        return Survey(escape and replace(escape, paths=min(escape.paths, 10)), density)
+
     def of(self, true: SDE, model: SDE, seed: int) -> Findings:
         both, domain = (true, model), true.box[:, : true.structure.dimension]
         findings = Findings([equilibria(sde, box=domain) for sde in both])

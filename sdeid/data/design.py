@@ -12,7 +12,7 @@ class Design:
     horizon: float = 1.0
     fractions: tuple[float, ...] = (1.0,)  # the times after 0, as shares of the horizon
     perturbation: float = 0.0  # the deviation of a normal error in each path's start
-    reduced: bool = False  # keep only the means and covariances
+    reduced: bool = False  # keep only each cloud's moments
 
     def __post_init__(self) -> None:
         require_count("design.starts", self.starts, least=2)

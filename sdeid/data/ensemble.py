@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sdeid.data.moments import Moments, moments
+from sdeid.data.moments import Moments, skewed_moments
 from sdeid.errors import SdeidError
 
 
@@ -62,8 +62,8 @@ class Ensemble:
         )
 
     def reduced(self) -> Moments:
-        means, covariances = moments(self.states.permute(1, 2, 0, 3))
-        return Moments(self.times, means, covariances, self.inputs, self.impacts, self.paths)
+        summaries = skewed_moments(self.states.permute(1, 2, 0, 3))
+        return Moments(self.times, *summaries, self.inputs, self.impacts, self.paths)
 
 
 def time_indices(observed: Sequence[float], wanted: Sequence[float]) -> list[int]:

@@ -1,4 +1,4 @@
-"""Ensembles reduced to their means and covariances, so that any number of paths fits in memory."""
+"""Ensembles reduced to their moments, so that any number of paths fits in memory."""
 
 from __future__ import annotations
 
@@ -10,9 +10,16 @@ from torch import Tensor
 
 def moments(cloud: Tensor) -> tuple[Tensor, Tensor]:
     """The mean (d, ...) and unbiased covariance (d, d, ...) of (d, ..., paths)."""
+    return skewed_moments(cloud)[:2]
+
+
+def skewed_moments(cloud: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`moments`, and then each state's third central moment, (d, ...)."""
     mean = cloud.mean(-1)
     centred = cloud - mean[..., None]
-    return mean, (centred[:, None] * centred[None]).sum(-1) / max(1, cloud.shape[-1] - 1)
+    products = centred[:, None] * centred[None]
+    third = centred.mul_(products.diagonal().movedim(-1, 0)).mean(-1)
+    return mean, products.sum(-1) / max(1, cloud.shape[-1] - 1), third
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class Moments:
     times: tuple[float, ...]
     means: Tensor  # (d, starts, times)
     covariances: Tensor  # (d, d, starts, times)
+    thirds: Tensor  # (d, starts, times)
     inputs: Tensor  # (inputs, starts)
     impacts: Tensor  # (starts, intervals): whether any path hit a wall
     paths: int
@@ -37,6 +45,7 @@ class Moments:
             self.times,
             torch.cat([self.means, more.means], dim=1),
             torch.cat([self.covariances, more.covariances], dim=2),
+            torch.cat([self.thirds, more.thirds], dim=1),
             torch.cat([self.inputs, more.inputs], dim=1),
             torch.cat([self.impacts, more.impacts]),
             self.paths,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sdeid.data.design import Design
 from sdeid.data.ensemble import Ensemble
-from sdeid.data.moments import Moments, moments
+from sdeid.data.moments import Moments, skewed_moments
 from sdeid.resources import chunks, parallel_map, require_memory
 from sdeid.sde.base import SDE
 from sdeid.sde.simulation import CHUNK, Simulator, wiener
@@ -48,25 +48,29 @@ def observe(sde: SDE, starts: Tensor, design: Design, simulator: Simulator, seed
                 impacts[part, index] = hit.any(-1)
             yield index, cloud
 
-    if design.reduced:
-        means = starts.new_empty(d, count, len(times))
-        covariances = starts.new_empty(d, d, count, len(times))
-    else:
-        states = starts.new_empty(len(times), d, count, design.paths)
+    # What is kept at each time, with the starts on the last axis or the one before the paths.
+    shapes = (
+        [(d, count), (d, d, count), (d, count)] if design.reduced else [(d, count, design.paths)]
+    )
+    kept = [starts.new_empty(len(times), *shape) for shape in shapes]
 
     def record(part: slice) -> None:
         for index, cloud in clouds(part):
             if design.reduced:
-                means[:, part, index], covariances[:, :, part, index] = moments(cloud)
+                for store, values in zip(kept, skewed_moments(cloud), strict=True):
+                    store[index, ..., part] = values
             else:
-                states[index, :, part] = cloud
+                kept[0][index, :, part] = cloud
 
-    size = CHUNK * (2 if single else 1) // (d * design.paths)
+    size = CHUNK * (3 if single else 1) // (d * design.paths)
     parallel_map(record, chunks(count, size, starts.device), starts.device)
-    simulator.check_finite(covariances.movedim(-1, 0) if design.reduced else states, times)
-    if design.reduced:
-        return Moments(tuple(times), means, covariances, starts[d:], impacts[:, 1:], design.paths)
-    return Ensemble(tuple(times), design.horizon, states, starts[d:], impacts[:, 1:])
+    simulator.check_finite(kept[-1], times)
+    if not design.reduced:
+        return Ensemble(tuple(times), design.horizon, kept[0], starts[d:], impacts[:, 1:])
+    means, covariances, thirds = (store.movedim(0, -1) for store in kept)
+    return Moments(
+        tuple(times), means, covariances, thirds, starts[d:], impacts[:, 1:], design.paths
+    )
 
 
 def _single_precision_will_do(
@@ -78,5 +82,5 @@ def _single_precision_will_do(
     f, g = sde.coefficients(starts)
     move = (f.abs() * h + g.norm(dim=1) * math.sqrt(h)).mean(1)
     size = starts[: len(f)].abs().amax(1)
-    in_range = (move > 1e-12) & (size < 1e12)  # squares must fit too
+    in_range = (move > 1e-10) & (size < 1e10)  # cubes must fit too
     return bool(g.numel() and ((move > 1e-3 * size) & in_range).all())

@@ -155,8 +155,8 @@ class QuadratureEquations(Equations):
         for end, weight in zip([*self._times, self._horizon], [*self.weights, 0], strict=True):
             steps = round(FINE_STEPS * (end - time) / self._horizon + 0.49)
             for _ in range(steps):
-                h = start.new_full((), (end - time) / steps)
-                integral = rk4(lambda x, h, dw, ito: h * rates(x), integral, h, h)
+                h = (end - time) / steps
+                integral = rk4(lambda x, h, dw, ito: h * rates(x), integral, h, start[:0])
             time, rule = end, rule + weight * rates(integral)
         return integral - rule
 

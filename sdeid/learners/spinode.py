@@ -13,7 +13,7 @@ from sdeid.data.observe import Data
 from sdeid.errors import SdeidError, require_count
 from sdeid.learners.base import Learner
 from sdeid.learners.equations import Equations, Mismatch, PublishedLoss, require_clear
-from sdeid.learners.unscented import SigmaPoints
+from sdeid.learners.unscented import Cloud, SigmaPoints
 from sdeid.models.fields import clipped_cholesky
 from sdeid.models.fitted import FittedSDE, Part, lower_triangle, symmetric
 from sdeid.resources import chunks, parallel_map
@@ -30,13 +30,14 @@ class Spinode(Learner):
 
     Sigma points zᵢ of (m, P) are carried through the learnt flow. Their mean predicts the next m,
     which fits the drift (Eq. 11). Their covariance plus Σ wᵢ G(zᵢ) Δt predicts the next P, which
-    fits the diffusion (Eq. 12). It needs no path identities, only snapshots, and treats each cloud
-    as Gaussian. A pass costs starts × steps × (2d + 1) evaluations, however many paths there are.
+    fits the diffusion (Eq. 12). It needs no path identities, only snapshots, and clouds that stay
+    narrow. A pass costs starts × steps × (2d + 1) evaluations, however many paths there are.
     """
 
     steps: int = 25
     sigma_lambda: float | None = None  # λ of Eq. 7; by default 3 − d, exact for Gaussian kurtosis
     centre_weight: float = 0.0  # 1 − α² + β of Eq. 8
+    skewed: bool = True  # let the sigma points match each state's third moment too
 
     def __post_init__(self) -> None:
         require_count("learner.steps", self.steps, most=10_000)
@@ -56,7 +57,7 @@ class Spinode(Learner):
     def equations(self, data: Moments, structure: Structure) -> Equations:
         d = structure.dimension
         width = 3 if self.sigma_lambda is None else d + self.sigma_lambda
-        return _Equations(data, structure, SigmaPoints(d, width, self.centre_weight))
+        return _Equations(data, structure, SigmaPoints(width, self.centre_weight, self.skewed))
 
 
 class _Equations(Equations):
@@ -70,14 +71,16 @@ class _Equations(Equations):
         self._m, after_m = (data.means[:, owners, step + k] for k in (0, 1))
         self._p, after_p = (data.covariances[:, :, owners, step + k] for k in (0, 1))
         self._change_m, self._change_p = after_m - self._m, after_p - self._p
+        self._thirds = [data.thirds[:, owners, step + k] for k in (0, 1)]
         self._inputs = data.inputs[:, owners]
         self._dt = self._m.new_tensor(data.times).diff()[step]
 
-        # Halfway through an interval, with equal weights: the cheap rule needs no centre point.
-        arms = SigmaPoints(sigma.d, sigma.d).offsets(self._p + self._change_p / 2)[..., 1:]
-        self.points = self._points(self._m + self._change_m / 2, arms, slice(None))[:, :, None]
+        # The cheap rule looks at an interval's beginning, which its noise has not yet moved.
+        d = structure.dimension
+        arms = SigmaPoints(d).of(self._p, self._thirds[0]).offsets[..., 1:]
+        self.points = self._points(self._m, arms, slice(None))[:, :, None]
         self.weights = self._dt.mean()[None]
-        self.items, self.points_an_item = len(step), 2 * sigma.d + 1
+        self.items, self.points_an_item = len(step), 2 * d + 1
 
     def sizes(self) -> tuple[Tensor, Tensor]:
         return self._change_m.square().mean(1).sqrt(), self._change_p.diagonal().abs().mean(
@@ -107,25 +110,20 @@ class _Equations(Equations):
     def _predict(self, model: FittedSDE, part: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Δm, ΔP, and the noise's share of ΔP.
 
-        Half the noise is added before the flow and half after, which is exact to second order.
+        Each end's sigma points are carried to the middle of the interval, where the two covariances
+        differ by the noise alone. That is of second order in Δt, and keeps G apart from the flow.
         """
-        sigma, m, p, dt = self._sigma, self._m[:, part], self._p[..., part], self._dt[part]
-
-        def half_noise(m: Tensor, p: Tensor) -> Tensor:
-            if not model.noise_functions:
-                return torch.zeros_like(p)
-            rates = model.rates(self._points(m, sigma.offsets(p), part), "noise")
-            return symmetric(sigma.mean(rates), sigma.d) * dt / 2
-
-        def drift(offsets: Tensor, h: Tensor, dw: Tensor, ito: bool) -> Tensor:
-            return model.rates(self._points(m, offsets, part), "drift") * h
-
-        before = half_noise(m, p)
-        after = half_noise(m + self._change_m[:, part], p + self._change_p[..., part])
-        offsets = sigma.offsets(p + before)
-        moved = rk4(drift, offsets, dt[:, None], dt)  # type: ignore[arg-type]
-        mean, covariance = sigma.change(offsets, moved - offsets)
-        return mean, covariance + before + after, before + after
+        m, p, dt = self._m[:, part], self._p[..., part], self._dt[part]
+        ends = (m, p, 0.5), (m + self._change_m[:, part], p + self._change_p[..., part], -0.5)
+        mean, covariance, noise = torch.zeros_like(m), torch.zeros_like(p), torch.zeros_like(p)
+        for (centre, spread, share), third in zip(ends, self._thirds, strict=True):
+            cloud = self._sigma.of(spread, third[:, part])
+            points = self._points(centre, cloud.offsets, part)
+            shift, change = cloud.change(_flow(model, points, share * dt[:, None]))
+            mean, covariance = mean + 2 * share * shift, covariance + 2 * share * change
+            if model.noise_functions:
+                noise = noise + symmetric(cloud.mean(model.rates(points, "noise")), len(m)) * dt / 2
+        return mean, covariance + noise, noise
 
     def schedule(self) -> list[tuple[Part, PublishedLoss]]:
         stages: list[tuple[Part, PublishedLoss]] = [("drift", self.published_loss)]
@@ -133,24 +131,36 @@ class _Equations(Equations):
 
     def published_loss(self, model: FittedSDE, items: slice | Tensor) -> Tensor:
         """Eq. 11, with Euler's step for the flow, per unit time."""
-        drift = model.rates(self._single[0][:, items], "drift")
+        points, cloud = self._single(items)
         observed = (self._change_m[:, items] / self._dt[items]).float()
-        return (self._sigma.mean(drift) - observed).square().sum()
+        return (cloud.mean(model.rates(points, "drift")) - observed).square().sum()
 
     def _covariance_loss(self, model: FittedSDE, items: slice | Tensor) -> Tensor:
         """Eq. 12 likewise, with the noise term that Eq. 10 lacks."""
-        points, offsets = (values[:, items] for values in self._single)
-        dt = self._dt[items].float()
+        (points, cloud), dt = self._single(items), self._dt[items].float()
         f, g = model.coefficients(points)
-        _, flow = self._sigma.change(offsets, f * dt[:, None])
-        observed = (self._change_p[..., items].float() - flow) / dt
-        return (self._sigma.mean(outer(g)) - observed).square().sum()
+        observed = (self._change_p[..., items].float() - cloud.change(f * dt[:, None])[1]) / dt
+        return (cloud.mean(outer(g)) - observed).square().sum()
 
-    def _points(self, m: Tensor, offsets: Tensor, part: slice) -> Tensor:
+    def _points(self, m: Tensor, offsets: Tensor, part: slice | Tensor) -> Tensor:
         inputs = self._inputs[:, part, None].expand(-1, -1, offsets.shape[-1])
         return torch.cat([m[..., None] + offsets, inputs])
 
+    def _single(self, items: slice | Tensor) -> tuple[Tensor, Cloud]:
+        offsets, weights = self._clouds.offsets[:, items], self._clouds.weights[items]
+        points = self._points(self._m[:, items], offsets, items).float()
+        return points, Cloud(offsets.float(), weights.float(), self._sigma.centre_weight)
+
     @functools.cached_property
-    def _single(self) -> tuple[Tensor, Tensor]:
-        offsets = self._sigma.offsets(self._p)
-        return self._points(self._m, offsets, slice(None)).float(), offsets.float()
+    def _clouds(self) -> Cloud:
+        return self._sigma.of(self._p, self._thirds[0])
+
+
+def _flow(model: FittedSDE, points: Tensor, time: Tensor) -> Tensor:
+    """How far the drift moves each point in its own time."""
+    x, inputs = points[: model.structure.dimension], points[model.structure.dimension :]
+
+    def drift(move: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
+        return model.rates(torch.cat([x + move, inputs]), "drift") * time
+
+    return rk4(drift, torch.zeros_like(x), 1.0, x[:0])  # type: ignore[arg-type]

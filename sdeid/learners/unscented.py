@@ -1,42 +1,59 @@
 """The unscented transform: carrying a mean and a covariance through a map with 2d + 1 points."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sdeid.models.fields import clipped_cholesky
 
+MAX_SKEW = 2.0
 
-@dataclass(frozen=True)
-class SigmaPoints:
-    """The points m and m ± the columns of chol(width · P), where width = d + λ.
 
-    Each outer point weighs 1 / (2 width), and the centre the rest. Means of polynomials are exact
-    up to degree 3 for a symmetric cloud. P may be singular, or zero.
-    """
-
-    d: int
-    width: float
-    centre_weight: float = 0.0  # added to the centre's weight in covariances
-
-    def offsets(self, covariance: Tensor) -> Tensor:
-        """The points less their mean: (d, d, n) to (d, n, 2d + 1)."""
-        arms = clipped_cholesky(self.width * covariance).movedim(1, -1)
-        return torch.cat([torch.zeros_like(arms[..., :1]), arms, -arms], dim=-1)
+class Cloud(NamedTuple):
+    offsets: Tensor  # the points less their mean, (d, n, 2d + 1); the centre comes first
+    weights: Tensor  # (n, 2d + 1)
+    centre_weight: float  # added to the centre's weight in covariances
 
     def mean(self, values: Tensor) -> Tensor:
-        return values[..., 0] * (1 - self.d / self.width) + values[..., 1:].sum(-1) / (
-            2 * self.width
-        )
+        return (values * self.weights).sum(-1)
 
-    def change(self, offsets: Tensor, moves: Tensor) -> tuple[Tensor, Tensor]:
+    def change(self, moves: Tensor) -> tuple[Tensor, Tensor]:
         """The changes of the mean and the covariance when each point makes its move.
 
         Working with changes keeps their digits when the cloud is far wider than a move.
         """
         shift = self.mean(moves)
         moves = moves - shift[..., None]
-        half = (offsets + moves / 2)[:, None] * moves[None]
+        half = (self.offsets + moves / 2)[:, None] * moves[None]
         half = self.mean(half) + self.centre_weight * half[..., 0]
         return shift, half + half.transpose(0, 1)
+
+
+@dataclass(frozen=True)
+class SigmaPoints:
+    """The points m and m ± the columns of chol(width · P), where width = d + λ (Eqs. 7 and 8).
+
+    Means of cubics are then exact for a symmetric cloud. Multiplicative noise skews a cloud, so
+    `skewed` moves and reweighs the two points on each axis until every state has its observed third
+    moment too. P may be singular, or zero.
+    """
+
+    width: float
+    centre_weight: float = 0.0
+    skewed: bool = False
+
+    def of(self, covariance: Tensor, third: Tensor) -> Cloud:
+        """From (d, d, n), and each state's third central moment, (d, n)."""
+        factor, skew = clipped_cholesky(covariance), torch.zeros_like(third)
+        for j in range(len(third) if self.skewed else 0):  # thirdⱼ = Σₖ Lⱼₖ³ skewₖ
+            rest = third[j] - (factor[j] ** 3 * skew).sum(0)
+            skew[j] = (rest / (factor[j, j] ** 3 + 1e-300)).clamp(-MAX_SKEW, MAX_SKEW)
+        # The kurtosis is that of a gamma distribution with this skew.
+        ahead = skew / 2 + (self.width + 0.75 * skew**2).sqrt()
+        behind = ahead - skew
+        arms = torch.cat([0 * factor[:, :1], factor * ahead, -factor * behind], dim=1)
+        weights = 1 / (torch.cat([ahead, behind]) * (ahead + behind).repeat(2, 1))
+        weights = torch.cat([1 - weights.sum(0, keepdim=True), weights])
+        return Cloud(arms.movedim(1, -1), weights.T, self.centre_weight)

@@ -40,8 +40,15 @@ def table(x: Tensor, degree: int) -> Tensor:
     A series then continues along its best straight line, where a polynomial would explode.
     """
     inside = x.clamp(-1, 1)
+    if x.numel() > 2000 and not x.requires_grad:  # fewest passes over memory
+        rows = x.new_empty(degree + 1, *x.shape)
+        rows[0], rows[1], twice = 1, inside, 2 * inside
+        for k in range(2, degree + 1):
+            torch.mul(twice, rows[k - 1], out=rows[k]).sub_(rows[k - 2])
+        rows[1] = x
+        return rows
     rows = torch.stack([torch.ones_like(x), inside])
-    while (top := len(rows) - 1) < degree:  # T₍ₘ₊ₖ₎ = 2 Tₘ Tₖ − T₍ₘ₋ₖ₎ doubles the table
+    while (top := len(rows) - 1) < degree:  # fewest calls: T₍ₘ₊ₖ₎ = 2 Tₘ Tₖ − T₍ₘ₋ₖ₎ doubles it
         more = min(top, degree - top)
         lower = rows[top - more : top].flip(0).neg_()
         rows = torch.cat([rows, lower.addcmul_(rows[top], rows[1 : more + 1], value=2)])

@@ -62,7 +62,7 @@ class Series(Function):
         return (terms * self.units(orders)[:, None, None]).permute(2, 0, 1)
 
     def traits(self) -> tuple[Tensor, Tensor]:
-        traits = _traits(self.exponents).to(self.theta)
+        traits = self._traits(self.exponents).to(self.theta)
         floor = torch.zeros_like(self.settings)
         floor[: self._signed] = -math.inf
         return traits, floor
@@ -78,11 +78,11 @@ class Series(Function):
         if not used:
             return self
         # A new term needs a prior variance near that of the faintest term in use.
-        limit = float((_traits(tuple(used)) @ self.settings.cpu()).max()) + 3
+        limit = float((self._traits(tuple(used)) @ self.settings.cpu()).max()) + 3
 
         def wanted(stride: float) -> set[tuple[int, ...]]:
             near = tuple(_beyond(used, stride))
-            likely = (_traits(near) @ self.settings.cpu() < limit).tolist()
+            likely = (self._traits(near) @ self.settings.cpu() < limit).tolist()
             terms = set(itertools.compress(near, likely)) | set(near) & set(self.exponents)
             return self._most_likely(chebyshev.with_lower_terms(terms))
 
@@ -93,12 +93,17 @@ class Series(Function):
         theta = self.theta.new_tensor([old.get(term, 0.0) for term in exponents])
         return replace(self, exponents=exponents, theta=theta)
 
+    def _traits(self, exponents: chebyshev.Exponents) -> Tensor:
+        return _traits(exponents, (self.box.sum(0) == 0).cpu())
+
     def _most_likely(self, terms: set[tuple[int, ...]]) -> set[tuple[int, ...]]:
         """At most `max_terms`, by prior variance. It falls with degree, so none is orphaned."""
         if len(terms) <= self.max_terms:
             return terms
         ordered = tuple(sorted(terms, key=lambda term: (sum(term), term)))
-        cost = _traits(ordered)[:, self._signed :] @ (self.settings[self._signed :].cpu() + 1e-6)
+        cost = self._traits(ordered)[:, self._signed :] @ (
+            self.settings[self._signed :].cpu() + 1e-6
+        )
         return {ordered[k] for k in cost.argsort(stable=True)[: self.max_terms].tolist()}
 
     def _differentiate(self, terms: Tensor, orders: Orders) -> Tensor:
@@ -137,12 +142,13 @@ class SharedTerms:
         return values.view(-1, *points.shape[1:]).split(self._rows)
 
 
-def _traits(exponents: chebyshev.Exponents) -> Tensor:
+def _traits(exponents: chebyshev.Exponents, centred: Tensor) -> Tensor:
     """The first `variables + 2` columns are free in sign; the rest grow with the degree."""
     powers = torch.tensor(exponents, dtype=torch.float64)
     total = powers.sum(1, keepdim=True)
     partners = ((powers > 0).sum(1, keepdim=True) - 1).clamp_min(0)
-    level, parity = [torch.ones_like(total)], [powers % 2, total % 2]
+    odd = powers % 2 * centred  # a symmetry can show only in a box centred on zero
+    level, parity = [torch.ones_like(total)], [odd, odd.sum(1, keepdim=True) % 2]
     decay = [powers, powers**2 / 10, powers**4 / 1000, total**2 / 10, partners]
     return torch.cat(level + parity + decay, dim=1)
 
@@ -174,7 +180,7 @@ class Smooth:
         few = min(FIRST_TERMS, self.max_terms)
         degree = max((k for k in range(9) if math.comb(variables + k, k) <= few), default=0)
         exponents = chebyshev.up_to_degree(variables, max(2, degree))
-        settings = box.new_zeros(_traits(exponents).shape[1])
+        settings = box.new_zeros(4 * variables + 4)
         settings[0], settings[variables + 2 : 2 * variables + 2] = -2, 1
         theta = box.new_zeros(len(exponents))
         return tuple(

@@ -27,7 +27,7 @@ class Summary:
             yield jobs.iloc[0], jobs
 
     def label(self, row: pd.Series, keys: list[str]) -> str:
-        named = ("system", "learner", "sampler", "model")
+        named = ("system", "learner", "sampler", "model", "preset")
         return ", ".join(str(row[k]) if k in named else f"{k}={row[k]}" for k in keys)
 
     def table(self) -> list[list[str]]:

@@ -34,7 +34,9 @@ def metrics_table(metrics: dict[str, Any]) -> list[list[str]]:
         if name.startswith(prefix) and value is not None
     ]
     rows += [["beyond the data", "", text] for text in metrics.get("beyond_data", [])]
-    seconds = ", ".join(f"{stage} {time:.1f}" for stage, time in metrics["seconds"].items())
+    seconds = ", ".join(
+        f"{stage} {time:.1f}" for stage, time in metrics["seconds"].items() if time >= 0.05
+    )
     total = f"{sum(metrics['seconds'].values()):.1f}"
     return [["metric", "value", "meaning"], *rows, ["seconds", total, seconds]]
 

@@ -32,7 +32,8 @@ def evaluate(
         metrics = field_errors(subject.system, model) | known
         if model.structure.hamiltonian:
             metrics = hamiltonian_errors(subject.system, model, subject.view.region) | metrics
-        findings = subject.survey.of(subject.system, model, config.seed)
+        survey = subject.survey.tiny() if config.preset == "smoke" else subject.survey
+        findings = survey.of(subject.system, model, config.seed)
         metrics |= findings.metrics()
     for text in findings.beyond_data:
         log.warning("Beyond the data: %s", text)

@@ -32,7 +32,7 @@ class Variance(Sampler):
         here = here * (situation.amplitude_errors(deviations) / (deviations + 1e-300)).T[..., None]
         metric = here.flatten(0, 1).T @ here.flatten(0, 1)
 
-        path, h = [points], points.new_tensor(design.times[-1] / STEPS)
+        path, h = [points], design.times[-1] / STEPS
         for _ in range(STEPS):
             x = rk4(
                 lambda x, h, dw, ito: model.increment(x, points[d:], h, dw, True),

@@ -57,7 +57,7 @@ class SDE(ABC):
         shift = torch.cat([g * step, g.new_zeros(len(points) - d, *g.shape[1:])])
         return (field(points[:, None] + shift) - field(points[:, None] - shift)) / (2 * step)
 
-    def increment(self, x: Tensor, u: Tensor, h: Tensor, dw: Tensor, ito: bool) -> Tensor:
+    def increment(self, x: Tensor, u: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
         """f h + g ΔW, with the Itô or the Stratonovich drift: all that an integrator needs.
 
         A ΔW with no rows stands for zero, and saves working out g.

@@ -15,25 +15,25 @@ from sdeid.errors import SdeidError
 
 
 class Increment(Protocol):
-    def __call__(self, x: Tensor, h: Tensor, dw: Tensor, ito: bool) -> Tensor: ...
+    def __call__(self, x: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor: ...
 
 
-def euler(a: Increment, x: Tensor, h: Tensor, dw: Tensor) -> Tensor:
+def euler(a: Increment, x: Tensor, h: float, dw: Tensor) -> Tensor:
     """Euler–Maruyama: x + f h + g ΔW. Strong order ½, weak order 1; one evaluation."""
     return x + a(x, h, dw, ito=True)
 
 
-def milstein(a: Increment, x: Tensor, h: Tensor, dw: Tensor) -> Tensor:
+def milstein(a: Increment, x: Tensor, h: float, dw: Tensor) -> Tensor:
     """Milstein: x + f° h + b + ½ (∇b) b, with b = g ΔW and the Stratonovich drift f°.
 
     The last term is taken as b(x + b/2) − b(x), which needs no derivative. Strong and weak
     order 1; two evaluations.
     """
-    noise = a(x, 0 * h, dw, ito=True)
+    noise = a(x, 0.0, dw, ito=True)
     return x + a(torch.add(x, noise, alpha=0.5), h, dw, ito=False)
 
 
-def midpoint(a: Increment, x: Tensor, h: Tensor, dw: Tensor) -> Tensor:
+def midpoint(a: Increment, x: Tensor, h: float, dw: Tensor) -> Tensor:
     """Implicit midpoint: x' = x + a((x + x') / 2), in Stratonovich form.
 
     It is symplectic for Hamiltonian systems and keeps quadratic invariants exactly. Strong order 1,
@@ -48,12 +48,12 @@ def midpoint(a: Increment, x: Tensor, h: Tensor, dw: Tensor) -> Tensor:
         if ((change - previous).abs().amax(-1, keepdim=True) <= tolerance * scale).all():
             return x + change
     raise SdeidError(
-        f"The midpoint rule did not converge with a step of {float(h):.3g}. "
+        f"The midpoint rule did not converge with a step of {h:.3g}. "
         "Lower simulation.step, or check that the system does not blow up."
     )
 
 
-def rk4(a: Increment, x: Tensor, h: Tensor, dw: Tensor) -> Tensor:
+def rk4(a: Increment, x: Tensor, h: float, dw: Tensor) -> Tensor:
     """Classical Runge–Kutta along a straight piece of the Wiener path (Wong–Zakai).
 
     Strong order 1 with a small constant, and 4 without noise; four evaluations.
@@ -65,7 +65,7 @@ def rk4(a: Increment, x: Tensor, h: Tensor, dw: Tensor) -> Tensor:
     return torch.add(x, (k2 + k3).mul_(2).add_(k1).add_(k4), alpha=1 / 6)
 
 
-def rk4_levy(a: Increment, x: Tensor, h: Tensor, dw: Tensor) -> Tensor:
+def rk4_levy(a: Increment, x: Tensor, h: float, dw: Tensor) -> Tensor:
     """`rk4` along two straight pieces, bent so that ∫ W dt is the true path's.
 
     `dw` holds ΔW and then the space-time Lévy area ∫ (W − its chord) dt / h, which is N(0, h/12).
@@ -75,18 +75,18 @@ def rk4_levy(a: Increment, x: Tensor, h: Tensor, dw: Tensor) -> Tensor:
     return rk4(a, rk4(a, x, h / 2, change / 2 + 2 * area), h / 2, change / 2 - 2 * area)
 
 
-def split(a: Increment, x: Tensor, h: Tensor, dw: Tensor) -> Tensor:
+def split(a: Increment, x: Tensor, h: float, dw: Tensor) -> Tensor:
     """Runge–Kutta on the Itô drift, between two halves of one kick g ΔW taken at mid-step.
 
     It needs no derivative of g, so it suits square-root noise and fitted covariances. Weak order 2
     for additive noise, else 1; strong order 1 for additive noise, else ½; six evaluations.
     """
     calm = dw[:0]
-    kick = a(torch.add(x, a(x, h, calm, ito=True), alpha=0.5), 0 * h, dw, ito=True) / 2
+    kick = a(torch.add(x, a(x, h, calm, ito=True), alpha=0.5), 0.0, dw, ito=True) / 2
     return rk4(lambda x, h, dw, ito: a(x, h, dw, ito=True), x + kick, h, calm) + kick
 
 
-METHODS: dict[str, Callable[[Increment, Tensor, Tensor, Tensor], Tensor]] = {
+METHODS: dict[str, Callable[[Increment, Tensor, float, Tensor], Tensor]] = {
     "euler": euler,
     "milstein": milstein,
     "midpoint": midpoint,

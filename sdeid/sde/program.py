@@ -1,6 +1,7 @@
 """Evaluate SymPy expressions on tensors, without generating or executing source code."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from sdeid.errors import SdeidError
 
 Values = dict[sympy.Symbol, Any]
 Step = Callable[[Values], Any]
+
+STEP = sympy.Symbol("#h", real=True)  # the one symbol whose value is a number, not a tensor
 
 _KERNELS: dict[str, Callable[..., Tensor]] = {
     "Abs": torch.abs,
@@ -27,12 +30,12 @@ class Program:
 
     def __init__(self, symbols: Sequence[sympy.Symbol], expressions: Sequence[sympy.Expr]) -> None:
         names = sympy.numbered_symbols(cls=sympy.Dummy, real=True)
-        shared, outputs = sympy.cse(list(expressions), symbols=names)
+        shared, outputs = sympy.cse(list(expressions), symbols=names, ignore=[STEP])
         self._symbols = symbols
         self._shared = [(name, _compile(expression)) for name, expression in shared]
         self._outputs = [_compile(expression) for expression in outputs]
 
-    def __call__(self, arguments: Sequence[Tensor]) -> Tensor:
+    def __call__(self, arguments: Sequence[Any]) -> Tensor:
         """One row for each expression, shaped like the first argument."""
         values: Values = dict(zip(self._symbols, arguments, strict=True))
         for name, step in self._shared:
@@ -64,7 +67,11 @@ def _compile(expression: sympy.Expr) -> Step:
         top, bottom = sympy.fraction(expression, exact=True)
         if not bottom.is_number:
             return _apply(lambda a, b: a / b, (top, bottom))
-        return _apply(lambda *factors: functools.reduce(torch.mul, factors), expression.args[::-1])
+        # Scalars, then inputs, then states: the small operands meet first.
+        factors = sorted(
+            expression.args, key=lambda factor: (not _is_scalar(factor), factor.is_Symbol)
+        )
+        return _apply(lambda *values: functools.reduce(operator.mul, values), factors)
     if expression.is_Pow:
         base, exponent = expression.args
         if exponent.is_Integer and 3 < exponent < 16:  # the general power is ten times slower
@@ -93,29 +100,48 @@ def _whole_power(x: Tensor, exponent: int) -> Tensor:
 
 
 def _compile_sum(expression: sympy.Expr) -> Step:
-    """Add each term c·a·b in one fused pass over memory."""
+    """Add each term c·a·b or c·a/b in one fused pass over memory."""
+
+    def parts(term: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
+        return term.as_independent(*term.free_symbols - {STEP}, as_Add=False)
+
     first, *others = sorted(
-        expression.args, key=lambda term: (bool(term.is_number), bool(term.is_Mul))
+        expression.args, key=lambda term: (_is_scalar(term), term.is_Mul is True)
     )
     start = _compile(first)
-    terms: list[tuple[float, Step, Step | None]] = []
+    terms: list[tuple[Callable[..., Tensor], Step, list[Step]]] = []
     for term in others:
-        factor, rest = term.as_independent(*term.free_symbols, as_Add=False)
-        if term.is_number:
-            terms.append((1.0, _compile(term), None))
-        elif rest.is_Mul:
-            left, right = rest.as_two_terms()
-            terms.append((float(factor), _compile(left), _compile(right)))
+        factor, rest = (sympy.S.One, term) if _is_scalar(term) else parts(term)
+        kernel: Callable[..., Tensor]
+        top, bottom = sympy.fraction(rest, exact=True)
+        if not _is_scalar(top) and not _is_scalar(bottom):
+            kernel, operands = _add_quotient, (top, bottom)
+        elif rest.is_Mul and not _is_scalar(rest):
+            kernel, operands = _add_product, rest.as_two_terms()
         else:
-            terms.append((float(factor), _compile(rest), None))
+            kernel, operands = _add, (rest,)
+        terms.append((kernel, _compile(factor), [_compile(operand) for operand in operands]))
 
     def add(values: Values) -> Tensor:
         total = start(values)
-        for factor, left, right in terms:
-            if right is None:
-                total = torch.add(total, left(values), alpha=factor)
-            else:
-                total = torch.addcmul(total, left(values), right(values), value=factor)
+        for kernel, factor, operands in terms:
+            total = kernel(total, factor(values), *[operand(values) for operand in operands])
         return total
 
     return add
+
+
+def _is_scalar(expression: sympy.Expr) -> bool:
+    return bool(expression.free_symbols <= {STEP})
+
+
+def _add(total: Tensor, factor: float, a: Tensor) -> Tensor:
+    return torch.add(total, a, alpha=factor)
+
+
+def _add_product(total: Tensor, factor: float, a: Tensor, b: Tensor) -> Tensor:
+    return torch.addcmul(total, a, b, value=factor)
+
+
+def _add_quotient(total: Tensor, factor: float, a: Tensor, b: Tensor) -> Tensor:
+    return torch.addcdiv(total, a, b, value=factor)

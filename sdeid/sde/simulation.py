@@ -82,17 +82,16 @@ class Simulator:
         assert self.step is not None
         scheme = METHODS[self.method]
 
-        def increment(x: Tensor, h: Tensor, dw: Tensor, ito: bool) -> Tensor:
+        def increment(x: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
             return sde.increment(x, u, h, dw, ito)
 
         yield x, None
         for start, end in itertools.pairwise(times):
             count = max(1, math.ceil((end - start) / self.step - 1e-9))
             h, hit = (end - start) / count, None
-            h_tensor = x.new_full((), h)
             for _ in range(count):
                 dw = torch.cat([noise(h), noise(h / 12)]) if scheme is rk4_levy else noise(h)
-                x = scheme(increment, x, h_tensor, dw)
+                x = scheme(increment, x, h, dw)
                 for wall in sde.structure.walls:
                     hit = wall.bounce(x) if hit is None else hit | wall.bounce(x)
             yield x, hit

@@ -13,7 +13,7 @@ from torch import Tensor
 from sdeid.errors import SdeidError, is_number, unknown
 from sdeid.sde import formulas
 from sdeid.sde.base import SDE
-from sdeid.sde.program import Program
+from sdeid.sde.program import STEP, Program
 from sdeid.sde.structure import Structure
 from sdeid.sde.walls import read_walls
 
@@ -91,7 +91,7 @@ class System(SDE):
             return super().energies(points)
         return self._program("energies", False)(points.unbind())
 
-    def increment(self, x: Tensor, u: Tensor, h: Tensor, dw: Tensor, ito: bool) -> Tensor:
+    def increment(self, x: Tensor, u: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
         # One program for f h + g ΔW skips the zeros in g and never stores it.
         return self._program("increment" if len(dw) else "drift step", ito)([*x, *u, h, *dw])
 
@@ -105,11 +105,14 @@ class System(SDE):
             return Program(self._symbols, self._energies)
         if what == "fields":
             return Program(self._symbols, [*self._drifts[ito], *self._g])
-        h, *dw = (formulas.symbol(f"#{k}") for k in range(1 + self._g.cols))
-        if what == "drift step":
-            return Program([*self._symbols, h], list(self._drifts[ito] * h))
-        increment = self._drifts[ito] * h + self._g * sympy.Matrix(len(dw), 1, dw)
-        return Program([*self._symbols, h, *dw], list(increment))
+        dw = [formulas.symbol(f"#{k}") for k in range(self._g.cols if what == "increment" else 0)]
+        # Term by term, so that h joins each term's constant and costs nothing.
+        increments = [
+            sympy.Add(*(STEP * term for term in sympy.Add.make_args(drift)))
+            + sum(self._g[i, k] * w for k, w in enumerate(dw))
+            for i, drift in enumerate(self._drifts[ito])
+        ]
+        return Program([*self._symbols, STEP, *dw], increments)
 
     def _known_drift(self, name: str, states: tuple[str, ...]) -> str:
         if name not in states:

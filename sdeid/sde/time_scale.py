@@ -55,9 +55,7 @@ def _bending_rates(sde: SDE, points: Tensor, h: float) -> Tensor:
     x, u = points[: sde.structure.dimension], points[sde.structure.dimension :]
 
     def step(x: Tensor, h: float) -> Tensor:
-        return rk4(
-            lambda x, h, dw, ito: sde.increment(x, u, h, dw, True), x, x.new_tensor(h), x[:0]
-        )
+        return rk4(lambda x, h, dw, ito: sde.increment(x, u, h, dw, True), x, h, x[:0])
 
     fine = step(step(x, h / 2), h / 2)
     move = (fine - x).square().nanmean(1, keepdim=True).sqrt().clamp_min(1e-150)

@@ -25,9 +25,10 @@ class Wall:
 
     def bounce(self, x: Tensor) -> Tensor:
         """Put back, in place, the paths that went through in the last step. Return which did."""
-        overshoot = x[self.state] - self.position
-        hit = overshoot < 0 if self.side > 0 else overshoot > 0
-        x[self.state] -= (1 + self.restitution) * overshoot * hit
+        hit = x[self.state] < self.position if self.side > 0 else x[self.state] > self.position
+        if x.device.type == "cpu" and not hit.any():  # on a GPU, asking would cost more than acting
+            return hit
+        x[self.state] -= (1 + self.restitution) * (x[self.state] - self.position) * hit
         if self.velocity is not None:
             velocity = x[self.velocity]
             x[self.velocity] = torch.where(hit, -self.restitution * velocity, velocity)

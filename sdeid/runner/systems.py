@@ -1,0 +1,28 @@
+"""Open a system's file outside a run, for the Python API."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from sdeid.errors import unknown
+from sdeid.runner.folders import CONF
+from sdeid.runner.schema import SystemFile, typed
+from sdeid.sde.system import System
+
+
+def open_system(source: str | PathLike[str]) -> System:
+    return System(typed(SystemFile, _read(source, Path()), "system"))
+
+
+def _read(source: str | PathLike[str], beside: Path) -> dict[str, Any]:
+    """The file's keys, laid over those of the systems in its `defaults` list."""
+    built_in = CONF / "system"
+    choices = (built_in / f"{source}.yaml", beside / f"{source}.yaml", Path(source))
+    path = next((path for path in choices if path.is_file()), None)
+    if path is None:
+        raise unknown("system or file", source, (file.stem for file in built_in.glob("*.yaml")))
+    own: Any = OmegaConf.to_container(OmegaConf.load(path))
+    bases = [_read(name, path.parent) for name in own.pop("defaults", []) if name != "_self_"]
+    return OmegaConf.to_container(OmegaConf.merge(*bases, own))  # type: ignore[return-value]
