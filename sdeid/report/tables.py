@@ -1,5 +1,6 @@
 """Metrics as tables, for the terminal and the page."""
 
+import re
 from typing import Any
 
 from rich import box
@@ -8,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 MEANINGS = {
-    "eps_h": "mean error of the Hamiltonian over the region",
+    r"eps_h\d+": "mean error of the Hamiltonian over the region",
     "drift_error": "relative RMS error of the drift over the domain",
     "covariance_error": "relative RMS error of G over the domain",
     "rmse": "RMS error of drift and noise together",
@@ -29,9 +30,9 @@ def number(value: Any) -> str:
 def metrics_table(metrics: dict[str, Any]) -> list[list[str]]:
     rows = [
         [name, number(value), meaning]
-        for prefix, meaning in MEANINGS.items()
+        for pattern, meaning in MEANINGS.items()
         for name, value in metrics.items()
-        if name.startswith(prefix) and value is not None
+        if re.fullmatch(pattern, name) and value is not None
     ]
     rows += [["beyond the data", "", text] for text in metrics.get("beyond_data", [])]
     seconds = ", ".join(
