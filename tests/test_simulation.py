@@ -76,6 +76,12 @@ def test_kubo_follows_its_closed_form(method, tolerance):
     assert (torch.complex(*along(KUBO, method, starts, noise)) - exact).abs().max() < tolerance
 
 
+def test_the_levy_area_gives_a_free_particle_its_exact_law_in_one_step():
+    sde = system("xv", drift=["v", 0], diffusion={"v": 1})
+    ends = sde.simulate(np.zeros((200_000, 2)), [0, 1], method="rk4_levy", step=1)[1]
+    np.testing.assert_allclose(np.cov(ends.T), [[1 / 3, 1 / 2], [1 / 2, 1]], rtol=0.015)
+
+
 def test_midpoint_keeps_the_kubo_radius_at_any_step():
     paths = KUBO.simulate([[3.0, 4.0]] * 5, np.linspace(0, 20, 11), method="midpoint", step=0.1)
     np.testing.assert_allclose(np.linalg.norm(paths, axis=2), 5, rtol=1e-11)

@@ -86,9 +86,11 @@ def test_every_experiment_runs_at_smoke_size(sdeid_command, name):
         swept = compose(
             "config", [f"experiment={name}"], return_hydra_config=True
         ).hydra.sweeper.params
-    run = sdeid_command(
-        f"experiment={name}", "preset=smoke", *(["seed=0"] if "seed" in swept else [])
-    )
+    # Two learners or samplers, and one value of every other key, exercise the same code.
+    firsts = {key: str(values).split(",") for key, values in swept.items() if key != "preset"}
+    firsts = {k: v[-2:] if k in ("learner", "sampler") else v[:1] for k, v in firsts.items()}
+    fewer = [f"{key}={0 if key == 'seed' else ','.join(v)}" for key, v in firsts.items()]
+    run = sdeid_command(f"experiment={name}", "preset=smoke", *fewer)
     assert run.code == 0, run.text
     assert len(summary(run)) > 1
     assert (run.folder / "plots/metrics.png").exists()

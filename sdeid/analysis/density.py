@@ -13,7 +13,7 @@ from torch import Tensor
 from sdeid.errors import SdeidError, require_count, require_positive
 from sdeid.resources import chunks, parallel_map
 from sdeid.sde.base import SDE
-from sdeid.sde.boxes import contains, volume_points
+from sdeid.sde.boxes import EDGE, contains, volume_points
 from sdeid.sde.simulation import Simulator, wiener
 
 SNAPSHOTS = 500
@@ -49,7 +49,7 @@ class Stationary(NamedTuple):
 
 
 def stationary_density(sde: SDE, settings: Density, u: Any = None, seed: int = 0) -> Stationary:
-    """The density of the first one or two states: in closed form for one state, else by simulation."""
+    """Of the first one or two states: in closed form for one state, else by simulation."""
     names = sde.structure.states[:2]
     box = torch.tensor([settings.box[name] for name in names], dtype=torch.float64).T
     edges = [np.linspace(low, high, settings.bins + 1) for low, high in box.T.tolist()]
@@ -70,7 +70,7 @@ def _closed_form(sde: SDE, edges: NDArray[np.float64], u: Any) -> tuple[NDArray[
     g = np.maximum(g, 1e-9 * g.max())
     slope = 2 * sde.drift(x, u)[:, 0] / g * dx
     shares = softmax(np.cumsum(slope) - slope / 2 - np.log(g))
-    outside = ~contains(sde.box, sde.points(x, u)).numpy()
+    outside = ~contains(sde.box, sde.points(x, u), EDGE).numpy()
     return shares.reshape(-1, FINE).sum(1), float(shares[outside].sum())
 
 
@@ -101,7 +101,7 @@ def _simulate(
                 cells = ((x[:2] - box[0, :, None]) / box.diff(dim=0).T * bins).floor()
                 row, column = cells[:, ((cells >= 0) & (cells < bins)).all(0)].long()
                 counts = counts + torch.bincount(row * bins + column, minlength=bins * bins)
-                outside += float((~contains(sde.box, torch.cat([x, points[d:]]))).sum())
+                outside += float((~contains(sde.box, torch.cat([x, points[d:]]), EDGE)).sum())
         return counts, outside
 
     pairs = len(chunks(settings.paths, 2 * CHUNK, box.device))

@@ -48,8 +48,7 @@ def equilibria(sde: SDE, u: Any = None, box: Any = None) -> list[Equilibrium]:
         f, jacobian = linearise(x)
         step = torch.linalg.solve_ex(jacobian, f)[0].T / width
         x = x - width * step / (4 * step.abs().amax(0)).clamp_min(1)
-    slack = 1e-7 * width.T * torch.tensor([[-1], [1]])
-    left = ((step.abs().amax(0) < 1e-8) & contains(box + slack, x)).nonzero()[:, 0]
+    left = ((step.abs().amax(0) < 1e-8) & contains(box, x, 1e-7)).nonzero()[:, 0]
     found = []
     while len(left):
         found.append(

@@ -64,7 +64,7 @@ def solve_escape(sde: SDE, between: Any, u: Any = None) -> Exit:
 def simulate_escape(
     sde: SDE, x0: Any, between: Any, u: Any = None, paths: int = 4000, seed: int = 0, state: int = 0
 ) -> Exit:
-    """The same by Monte Carlo from each row of `x0`, for an interval of one state, in any dimension.
+    """The same by Monte Carlo from each row of `x0`, for one state of any number.
 
     A path also leaves with the chance exp(−2 a b / G h) that a Brownian bridge between distances a
     and b touches the end. Without that, crossings within a step are missed, an error of O(√h).
@@ -95,6 +95,4 @@ def simulate_escape(
         if not len(inside):
             means = (values.view(-1, paths).double().mean(1).numpy() for values in (lower, times))
             return Exit(starts[state].numpy(), *means)
-    raise SdeidError(
-        f"Some paths had not left by t = {MAX_STEPS * h:.3g}. Narrow the interval, or use solve_escape."
-    )
+    raise SdeidError(f"Some paths had not left by t = {MAX_STEPS * h:.3g}. Narrow the interval.")

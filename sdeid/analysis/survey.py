@@ -11,7 +11,7 @@ from sdeid.analysis.equilibria import Equilibrium, equilibria
 from sdeid.analysis.escape import Escape, Exit, simulate_escape, solve_escape
 from sdeid.errors import SdeidError, unknown
 from sdeid.sde.base import SDE
-from sdeid.sde.boxes import contains
+from sdeid.sde.boxes import EDGE, contains
 from sdeid.sde.structure import Structure
 from sdeid.sde.system import read_box
 
@@ -96,7 +96,7 @@ class Survey:
                 for u in settings[:: ESCAPE_VALUES - 1]
             ]
         ends = np.array(escape.between)[:, None]
-        if not all(_covered(model, ends, u) for u in settings):
+        if not all(contains(model.box, model.points(ends, u), EDGE).all() for u in settings):
             findings.beyond_data.append("the escape interval, or its range of inputs")
 
     def _density(
@@ -118,12 +118,6 @@ class Survey:
             findings.scans = [scan(sde, lighter, name, values, seed) for sde in both]
         if beyond > NOTABLE_SHARE:
             findings.beyond_data.append(f"{beyond:.0%} of the stationary density")
-
-
-def _covered(model: SDE, x: Any, u: Inputs) -> bool:
-    """Up to a hundredth of the box's width, which random starts leave open at its edges."""
-    slack = 0.01 * model.box.diff(dim=0) * model.box.new_tensor([[-1], [1]])
-    return bool(contains(model.box + slack, model.points(x, u)).all())
 
 
 def _across(ranges: dict[str, list[float]], count: int) -> list[Inputs]:

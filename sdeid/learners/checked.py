@@ -93,7 +93,7 @@ class Checked:
         return Progress(stage, loss / sum(self._judge.counts), self.model, self.misfit)
 
     def finished(self) -> Progress:
-        """The result, with each start's residuals: a weighted mean over its groups, per unit time."""
+        """The result, with each start's residuals: a weighted mean over its groups, as rates."""
         rows, groups = self.model.reported_rows, self.mismatch.residuals.shape[1]
         owners = torch.arange(groups) if self.equations.owners is None else self.equations.owners
         owners = owners.to(self.mismatch.residuals.device).unique(return_inverse=True)[1]

@@ -89,7 +89,7 @@ def _prepare_simulation(config: Config, model: SDE | None, record: Record) -> Ca
         raise SdeidError("An adaptive sampler needs a fit. Use sampler=uniform, sobol or grid.")
     if design.starts * design.paths * len(design.times) > MAX_ROWS:
         raise SdeidError(
-            f"trajectories.csv would have over {MAX_ROWS:,} rows. Lower sampler.budget or design.paths."
+            f"The file would pass {MAX_ROWS:,} rows. Lower sampler.budget or design.paths."
         )
 
     def simulate() -> Metrics:

@@ -12,7 +12,7 @@ MAX_DEGREE = 12
 
 
 class Surface:
-    """Least squares on the unit cube, at the degree that the Bayesian information criterion picks."""
+    """Least squares on the unit cube, at the degree that Schwarz's criterion (BIC) picks."""
 
     def __init__(self, points: Tensor, values: Tensor) -> None:
         variables, count = points.shape

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+EDGE = 0.01  # the share of a box that random starts leave open at its edges
+
 
 def unit_box(variables: int) -> Tensor:
     return torch.tensor([[0.0], [1.0]], dtype=torch.float64).repeat(1, variables)
@@ -25,6 +27,7 @@ def volume_points(box: Tensor, count: int = 4096) -> Tensor:
     return place(box, engine.draw(count, dtype=box.dtype).T)
 
 
-def contains(box: Tensor, points: Tensor) -> Tensor:
-    """Whether each of the points, (variables, n), is in the box."""
-    return ((points >= box[0, :, None]) & (points <= box[1, :, None])).all(0)
+def contains(box: Tensor, points: Tensor, slack: float = 0) -> Tensor:
+    """Whether each of the points, (variables, n), is in the box, give or take a share of it."""
+    low, high = box[..., None]
+    return ((points >= low - slack * (high - low)) & (points <= high + slack * (high - low))).all(0)

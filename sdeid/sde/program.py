@@ -113,6 +113,7 @@ def _compile_sum(expression: sympy.Expr) -> Step:
     for term in others:
         factor, rest = (sympy.S.One, term) if _is_scalar(term) else parts(term)
         kernel: Callable[..., Tensor]
+        operands: tuple[sympy.Expr, ...]
         top, bottom = sympy.fraction(rest, exact=True)
         if not _is_scalar(top) and not _is_scalar(bottom):
             kernel, operands = _add_quotient, (top, bottom)
