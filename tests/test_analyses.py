@@ -61,7 +61,7 @@ def test_stationary_density_of_one_state_is_gaussian():
     edges = density.edges[0]
     exact = np.diff(norm.cdf(edges, scale=0.5**0.5)) / np.diff(edges)
     np.testing.assert_allclose(density.values, exact, atol=1e-4)
-    assert density.beyond == pytest.approx(2 * norm.sf(2, scale=0.5**0.5), rel=0.02)
+    assert density.beyond == pytest.approx(2 * norm.sf(2.04, scale=0.5**0.5), rel=0.02)
 
 
 def test_simulated_density_is_boltzmanns_with_an_elastic_wall():

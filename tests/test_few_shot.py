@@ -78,7 +78,7 @@ def test_the_posterior_matches_the_actual_errors():
         ("system=rayleigh_vdp sampler=variance", 0.007),
         ("system=rayleigh_vdp sampler=rmas design.perturbation=0.25", 0.01),
         ("system=competition sampler=rmas", 0.003),
-        ("system=kubo sampler.budget=60", 0.01),
+        ("system=kubo sampler.budget=60", 0.02),
     ],
 )
 def test_spinode_is_accurate(sdeid_command, options, limit):

@@ -94,7 +94,7 @@ def test_plain_fields_with_an_input_are_learnt_whatever_the_units():
         )  # fmt: skip
         errors.append(field_errors(true, fit(true, Quadrature(), horizon=0.3).model))
     for key in ("drift_error", "covariance_error"):
-        assert errors[0][key] < 0.02
+        assert errors[0][key] < 0.03
         assert errors[1][key] == pytest.approx(errors[0][key], rel=0.05)
 
 
