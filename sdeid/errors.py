@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,11 +16,12 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> SdeidError:
     choices = sorted(choices)
     close = difflib.get_close_matches(str(name), choices, n=1)
     hint = f" Did you mean '{close[0]}'?" if close else ""
-    return SdeidError(f"Unknown {kind} '{name}'.{hint} Choose from: {', '.join(choices)}.")
+    remedy = f"Choose from: {', '.join(choices)}." if choices else "There are none; leave it out."
+    return SdeidError(f"Unknown {kind} '{name}'.{hint} {remedy}")
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def require_positive(key: str, value: Any) -> None:
@@ -28,6 +30,10 @@ def require_positive(key: str, value: Any) -> None:
 
 
 def require_count(key: str, value: Any, least: int = 1, most: float = math.inf) -> None:
-    if not is_number(value) or not isinstance(value, int) or not least <= value <= most:
+    if (
+        not is_number(value)
+        or not isinstance(value, numbers.Integral)
+        or not least <= int(value) <= most
+    ):
         limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise SdeidError(f"{key} is {value!r}. Set it to a whole number {limits}.")

@@ -196,3 +196,8 @@ def test_errors_ignore_constants_and_rotations_of_the_noises():
     assert max(hamiltonian_errors(true, same, true.box).values()) < 1e-12
     tilted = system("pq", hamiltonian="p^2 + 0.1*q", noise_hamiltonians=["q", "p*q"])
     assert hamiltonian_errors(true, tilted, true.box)["eps_h0"] == pytest.approx(0.1, rel=1e-3)
+
+
+def test_a_drift_too_fine_for_low_degrees_is_still_found():
+    true = system("x", reach=6, drift=["sin(8*x)"], diffusion=[0.7])
+    assert field_errors(true, fit(true, Quadrature(), horizon=0.1).model)["drift_error"] < 0.15

@@ -202,3 +202,18 @@ def test_help_does_not_import_torch():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "system: " in done.stdout
     assert "torch" not in done.stderr
+
+
+def test_no_unit_of_time_is_assumed(sdeid_command, tmp_path):
+    (tmp_path / "mine/system").mkdir(parents=True)
+    fast = "{states: [P], drift: [5e4 * (1e5 - P)], diffusion: [300], domain: {P: [99995, 100005]}}"
+    (tmp_path / "mine/system/fast.yaml").write_text(fast)
+    for learner in ("gauss3", "likelihood"):
+        run = sdeid_command("-cd", "mine", "system=fast", f"learner={learner}", "plots=false")
+        assert max(run.metrics["drift_error"], run.metrics["covariance_error"]) < 0.07
+
+
+def test_a_sweep_never_writes_into_a_runs_folder(kubo_run, sdeid_command):
+    before = sorted(kubo_run.folder.rglob("*"))
+    assert "is in use" in sdeid_command("-m", *QUICK, f"hydra.sweep.dir={kubo_run.folder}").text
+    assert sorted(kubo_run.folder.rglob("*")) == before

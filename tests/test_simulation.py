@@ -147,3 +147,14 @@ def test_numerical_stratonovich_drift_matches_the_symbolic_one():
 def test_divergence_is_an_error():
     with pytest.raises(SdeidError, match="diverged"):
         system("x", drift=["x^3"]).simulate([2.0], [0, 1])
+
+
+def test_a_start_on_a_singular_point_does_not_shrink_the_step():
+    sde = system("x", domain={"x": [0, 2]}, drift=["1 - 2*x"], diffusion=["0.8*sqrt(max(x, 0))"])
+    assert Simulator().suited_to(sde, torch.zeros(1, 1).double(), [0, 1]).step > 0.004
+
+
+@pytest.mark.parametrize("x0", ["a", [[1, 0], [1]], [[1, 2, 3]]])
+def test_bad_arrays_are_refused(x0):
+    with pytest.raises(SdeidError, match="The states"):
+        KUBO.simulate(x0, [0, 1], seed=np.int64(1))

@@ -15,6 +15,8 @@ from sdeid.resources import chunks, parallel_map
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import EDGE, contains, volume_points
 from sdeid.sde.simulation import Simulator, wiener
+from sdeid.sde.system import read_box
+from sdeid.sde.time_scale import pace
 
 SNAPSHOTS = 500
 BURN_IN = 0.25  # the share of the duration that is not recorded
@@ -31,14 +33,15 @@ class Density:
     scan: int = 0  # so many values across that range, in search of a P-bifurcation
     bins: int = 24
     paths: int = 4000
-    duration: float = 100.0
+    duration: float | None = None  # by default, 200 times the time scale
     step: float | None = None
 
     def __post_init__(self) -> None:
         require_count("evaluation.density.scan", self.scan, least=0, most=1000)
         require_count("evaluation.density.bins", self.bins, least=4, most=1000)
         require_count("evaluation.density.paths", self.paths, least=2, most=10**7)
-        require_positive("evaluation.density.duration", self.duration)
+        if self.duration is not None:
+            require_positive("evaluation.density.duration", self.duration)
 
 
 class Stationary(NamedTuple):
@@ -50,8 +53,9 @@ class Stationary(NamedTuple):
 
 def stationary_density(sde: SDE, settings: Density, u: Any = None, seed: int = 0) -> Stationary:
     """Of the first one or two states: in closed form for one state, else by simulation."""
-    names = sde.structure.states[:2]
-    box = torch.tensor([settings.box[name] for name in names], dtype=torch.float64).T
+    if not isinstance(settings, Density):
+        raise SdeidError("Give the settings as Density(box={state: [low, high]}, ...).")
+    box = read_box(settings.box, sde.structure.states[:2], "box")
     edges = [np.linspace(low, high, settings.bins + 1) for low, high in box.T.tolist()]
     cell = math.prod(edge[1] - edge[0] for edge in edges)
     if sde.structure.dimension == 1:
@@ -82,7 +86,8 @@ def _simulate(
     region = torch.cat([box, sde.box[:, 2:d]], dim=1)
     inner = region.mean(0) + (region - region.mean(0)) / 2
     starts = sde.points(volume_points(inner, settings.paths).T, u)
-    times = [0, *np.linspace(BURN_IN * settings.duration, settings.duration, SNAPSHOTS).tolist()]
+    duration = settings.duration or 200 / pace(sde, starts)
+    times = [0, *np.linspace(BURN_IN * duration, duration, SNAPSHOTS).tolist()]
     # One scheme for every SDE, so that a comparison shows the models and not the integrators.
     simulator = Simulator("split", settings.step).suited_to(sde, starts, times)
     # Snapshots fall on whole steps, or each interval would be cut into shorter ones.

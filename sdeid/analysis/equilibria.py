@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sdeid.errors import SdeidError
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import contains, volume_points
 
@@ -32,7 +33,9 @@ def equilibria(sde: SDE, u: Any = None, box: Any = None) -> list[Equilibrium]:
     The box defaults to a system's domain, or to the region that a model's data covered.
     """
     d = sde.structure.dimension
-    box = sde.box[:, :d] if box is None else torch.as_tensor(box, dtype=torch.float64).view(2, d)
+    box = sde.box[:, :d] if box is None else torch.as_tensor(box, dtype=torch.float64)
+    if box.shape != (2, d):
+        raise SdeidError(f"Give box as [lows, highs], with {d} number(s) in each.")
     width = (box[1] - box[0])[:, None]
     x, inputs = sde.points(volume_points(box, SEARCHES).T, u).split([d, len(sde.structure.inputs)])
     shifts = 1e-6 * width[:, 0].diag()[..., None]

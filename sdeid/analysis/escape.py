@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.linalg import solve_banded
 from torch import Tensor
 
-from sdeid.errors import SdeidError, require_count
+from sdeid.errors import SdeidError, is_number, require_count
 from sdeid.sde.base import SDE
 from sdeid.sde.integrators import RESOLUTION
 from sdeid.sde.simulation import Simulator, wiener
@@ -28,8 +28,7 @@ class Escape:
     paths: int = 0  # from each of a few starts, for a Monte Carlo check
 
     def __post_init__(self) -> None:
-        if len(self.between) != 2 or not self.between[0] < self.between[1]:
-            raise SdeidError("Give evaluation.escape.between as [low, high], with low below high.")
+        _interval(self.between)
         require_count("evaluation.escape.paths", self.paths, least=0, most=10**6)
 
 
@@ -47,7 +46,7 @@ def solve_escape(sde: SDE, between: Any, u: Any = None) -> Exit:
     """
     if sde.structure.dimension != 1 or not sde.structure.noises:
         raise SdeidError("The escape problem is solved for one noisy state. Use simulate_escape.")
-    x, dx = np.linspace(between[0], between[1], NODES, retstep=True)
+    x, dx = np.linspace(*_interval(between), NODES, retstep=True)
     f, half = sde.drift(x[:, None], u)[:, 0], sde.covariance(x[:, None], u)[:, 0, 0] / 2
     half = np.maximum(half, 1e-12 * half.max() + 1e-300)
     peclet = np.maximum(np.abs(f) * dx / (2 * half), 1e-8)
@@ -69,8 +68,12 @@ def simulate_escape(
     A path also leaves with the chance exp(−2 a b / G h) that a Brownian bridge between distances a
     and b touches the end. Without that, crossings within a step are missed, an error of O(√h).
     """
-    d, (low, high) = sde.structure.dimension, between
-    starts = sde.points(np.reshape(x0, (-1, d)), u)
+    d, (low, high) = sde.structure.dimension, _interval(between)
+    require_count("state", state, least=0, most=d - 1)
+    require_count("paths", paths)
+    starts = sde.points(np.reshape(x0, (-1, 1)) if d == 1 else np.atleast_2d(x0), u)
+    if not ((starts[state] > low) & (starts[state] < high)).all():
+        raise SdeidError(f"A start is not between {low:g} and {high:g}. Start inside the interval.")
     points = starts.repeat_interleave(paths, dim=1)
     method = sde.default_method
     crossing = (high - low) ** 2 / float(
@@ -96,3 +99,11 @@ def simulate_escape(
             means = (values.view(-1, paths).double().mean(1).numpy() for values in (lower, times))
             return Exit(starts[state].numpy(), *means)
     raise SdeidError(f"Some paths had not left by t = {MAX_STEPS * h:.3g}. Narrow the interval.")
+
+
+def _interval(between: Any) -> tuple[float, float]:
+    if np.shape(between) != (2,) or not all(map(is_number, between)) or between[0] >= between[1]:
+        raise SdeidError(
+            "Give the escape interval, `between`, as [low, high], with low below high."
+        )
+    return float(between[0]), float(between[1])

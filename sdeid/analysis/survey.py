@@ -71,7 +71,10 @@ class Survey:
         escape, density = self.escape, self.density
         if density:
             density = replace(
-                density, paths=100, duration=density.duration / 30, scan=min(density.scan, 2)
+                density,
+                paths=100,
+                duration=density.duration and density.duration / 30,
+                scan=min(density.scan, 2),
             )
         return Survey(escape and replace(escape, paths=min(escape.paths, 10)), density)
 

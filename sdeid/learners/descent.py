@@ -25,7 +25,7 @@ def descend(
     if not model.linear_noise:  # g = 0 is a saddle point, which a gradient never leaves
         noise = [f if f.theta.any() else f.randomised(generator) for f in model.noise_functions]
         model = model.with_functions(noise, "noise")
-    last = math.inf
+    model, last = equations.for_descent(model), math.inf
 
     def train(model: FittedSDE, part: Part, published: PublishedLoss) -> FittedSDE:
         single = model.to(equations.points.device, torch.float32)

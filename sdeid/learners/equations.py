@@ -77,6 +77,10 @@ class Equations(ABC):
     def sizes(self) -> tuple[Tensor, Tensor]:
         """The typical mean and standard deviation of each state's increment."""
 
+    def for_descent(self, model: FittedSDE) -> FittedSDE:
+        """The model as the published loss needs it."""
+        return model
+
     def schedule(self) -> list[tuple[Part, PublishedLoss]]:
         """The losses that Adam minimises in turn, and the part of the model that each trains."""
         return [("both", self.published_loss)]

@@ -12,6 +12,7 @@ from sdeid.data.moments import moments
 from sdeid.errors import SdeidError
 from sdeid.learners.base import ShortStepLearner
 from sdeid.learners.equations import Equations, Mismatch
+from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE, lower_triangle
 from sdeid.sde.base import outer
 from sdeid.sde.structure import Structure
@@ -85,6 +86,10 @@ class _Equations(Equations):
         if not noise.any():
             spread = usual.diag()[..., None].expand_as(second)
         return Mismatch(torch.cat([mean, lower_triangle(second) - noise]), spread, self._paths)
+
+    def for_descent(self, model: FittedSDE) -> FittedSDE:
+        """A g that crosses zero anywhere makes the loss a cliff there, and Adam inflates it all."""
+        return replace(model, positive=True) if isinstance(model, FieldModel) else model
 
     def published_loss(self, model: FittedSDE, items: slice | Tensor) -> Tensor:
         """The negative log-likelihood, ½ [log det 2πΣ + tr Σ⁻¹ r rᵀ] with Σ = G h."""

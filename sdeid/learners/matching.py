@@ -36,15 +36,18 @@ def match_moments(
     is only refined, unless that leaves it far from the data.
     """
     matcher = _Matcher(equations, families, optimizer, generator, report)
+    current = None
     if previous:
-        current = matcher.check(Solution(previous, 0), "start")
-        current = matcher.refine(current, MAX_PASSES if final else 1)
-        if current.misfit < POOR_FIT or not (final or current.model.structure.hamiltonian):
-            return current.finished()
-    current = matcher.fit_drift()
-    if current.model.noise_functions and not current.model.linear_noise:
-        current = matcher.fit_noise(current)
-    return matcher.refine(current, MAX_PASSES).finished()
+        start = matcher.check(Solution(previous, 0), "start")
+        current = matcher.refine(start, MAX_PASSES if final else 1)
+    if not current or (
+        current.misfit > POOR_FIT and (final or current.model.structure.hamiltonian)
+    ):
+        current = matcher.fit_drift()
+        if current.model.noise_functions and not current.model.linear_noise:
+            current = matcher.fit_noise(current)
+        current = matcher.refine(current, MAX_PASSES)
+    return (matcher.look_finer(current) if final else current).finished()
 
 
 @dataclass
@@ -120,6 +123,21 @@ class _Matcher:
         assert self.best
         worse = current.misfit > 2 * max(1, self.best.misfit)
         return self.best if worse and self.best.model.posterior is not None else current
+
+    def look_finer(self, current: Checked) -> Checked:
+        """A drift that oscillates fast shows nothing in low degrees, so a basis never grows towards
+        it. If the mean equations still miss, try the largest basis at once."""
+        regression, model = current.regression, current.model
+        limit = 1.2 + 8 / math.sqrt(regression.counts[0])
+        if current.misfits(regression)[0] < limit or any(f.full for f in model.drift_functions):
+            return current
+        wide = model.with_functions([f.widened() for f in model.drift_functions], "drift")
+        drift = regression.only("drift")
+        solution = solve(drift, wide, self.optimizer)
+        if drift.misses(solution.model)[0] + 4 * solution.freedom > 0.9 * drift.misses(model)[0]:
+            return current
+        finer = self.refine(self.check(solution, "drift"), MAX_PASSES)
+        return finer if finer.beats(current) else current
 
     def _improve(self, around: Checked, finishing: bool) -> Solution:
         """Fit the drift and the noise in turn. Hamiltonians finish with joint steps instead, in

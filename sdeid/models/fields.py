@@ -39,6 +39,8 @@ class FieldModel(FittedSDE):
     semi-definite when it is used. A network gives the entries of a triangular L with G = L Lᵀ.
     """
 
+    positive: bool = False  # pass L's diagonal through a softplus; for Adam only
+
     default_method = "split"
 
     @property
@@ -102,7 +104,13 @@ class FieldModel(FittedSDE):
     def _triangular(self, entries: Tensor) -> Tensor:
         d = len(self.structure.unknown)
         mask = torch.ones(d, d, dtype=entries.dtype, device=entries.device).tril()
-        return symmetric(entries, d) * mask.view(d, d, *[1] * (entries.ndim - 1))
+        mask = mask.view(d, d, *[1] * (entries.ndim - 1))
+        factor = symmetric(entries, d) * mask
+        if not self.positive:
+            return factor
+        unit = symmetric(self.noise_functions[0].scale.to(factor), d).view(mask.shape)
+        diagonal = mask * mask.transpose(0, 1) > 0
+        return torch.where(diagonal, unit * torch.nn.functional.softplus(factor / unit), factor)
 
     @functools.cached_property
     def _known(self) -> Program:

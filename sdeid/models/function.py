@@ -82,6 +82,10 @@ class Function(ABC):
         """A copy with more freedom where the data could use it; itself if there is no need."""
         return self
 
+    def widened(self) -> Self:
+        """A copy with all the freedom that it may have, for features too fine for `enlarged`."""
+        return self
+
     def to(self, device: torch.device | str, dtype: torch.dtype = torch.float64) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return replace(

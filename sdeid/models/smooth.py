@@ -16,6 +16,7 @@ from sdeid.models import chebyshev
 from sdeid.models.function import Function, Orders
 
 FIRST_TERMS = 40
+MAX_DEGREE = 100  # of a widened series
 DETERMINED = 0.3  # a term counts as used when the data fix this share of it
 
 
@@ -23,11 +24,12 @@ DETERMINED = 0.3  # a term counts as used when the data fix this share of it
 class Series(Function):
     """scale · Σ θ_α T_α(x), where each θ_α has a Gaussian prior of log precision
 
-        s₀ + Σⱼ (aⱼ αⱼ + bⱼ αⱼ²) + c |α|² + e (the number of variables in α, less one).
+        s + (prices for odd αⱼ and odd |α|) + Σⱼ (aⱼ αⱼ + bⱼ αⱼ² + cⱼ αⱼ⁴) + d |α|² + e k
 
-    This is a Gaussian process. The evidence sets the smoothness along each axis (a, b) and overall
-    (c), and finds out whether the variables interact (e). The set of terms grows while the data
-    still determine those at its edge, and to at most `max_terms` in any dimension.
+    and k + 1 variables take part in α. This is a Gaussian process. The evidence finds any symmetry,
+    the smoothness along each axis (a, b, c) and overall (d), and how far the variables interact
+    (e). The set of terms grows while the data still determine those at its edge, and to at most
+    `max_terms` in any dimension.
     """
 
     exponents: chebyshev.Exponents
@@ -88,7 +90,16 @@ class Series(Function):
 
         if wanted(stride=0) <= set(self.exponents):
             return self
-        exponents = tuple(sorted(wanted(stride=0.25), key=lambda term: (sum(term), term)))
+        return self._with_terms(wanted(stride=0.25))
+
+    def widened(self) -> Self:
+        variables = self.box.shape[1]
+        degrees = [k for k in range(MAX_DEGREE) if math.comb(variables + k, k) <= self.max_terms]
+        terms = {*chebyshev.up_to_degree(variables, degrees[-1]), *self.exponents}
+        return replace(self._with_terms(terms), settings=torch.zeros_like(self.settings))
+
+    def _with_terms(self, terms: set[tuple[int, ...]]) -> Self:
+        exponents = tuple(sorted(terms, key=lambda term: (sum(term), term)))
         old = dict(zip(self.exponents, self.theta.tolist(), strict=True))
         theta = self.theta.new_tensor([old.get(term, 0.0) for term in exponents])
         return replace(self, exponents=exponents, theta=theta)

@@ -34,17 +34,15 @@ def _escape(findings: Findings, state: str) -> Figure:
     for row, (key, title) in zip(
         axes, [(1, "P(lower end first)"), (2, "mean exit time")], strict=True
     ):
-        for u, pair in escapes[:: max(1, len(escapes) - 1)]:
+        for _, pair in escapes[:: max(1, len(escapes) - 1)]:
             for one, look in zip(pair, style.looks(NAMES), strict=True):
                 row[0].plot(x, one[key], **look)
-            row[0].annotate(
-                _setting(u)[2:], (x[300], pair[0][key][300]), (4, 4), textcoords="offset points"
-            )
         for _, one in findings.simulated_escapes:
             row[0].plot(
                 one.x, one[key], "o", color=style.COLOURS[1], ms=4, label="learnt, Monte Carlo"
             )
-        row[0].set(xlabel=state, ylabel=title)
+        ends = " and ".join(_setting(u)[2:] for u, _ in escapes[:: max(1, len(escapes) - 1)])
+        row[0].set(xlabel=state, ylabel=title, title=ends)
         if len(escapes) == 1:
             continue
         (name,) = escapes[0][0]

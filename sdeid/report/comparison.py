@@ -105,7 +105,7 @@ class Comparison:
         truth = curves["true"]
         sizes = truth.nan_to_num().abs().amax((1, 2))
         for k, row in enumerate(axes):
-            size = float(sizes[k].clamp_min(sizes.max() / 20))
+            size = float(sizes[k] or sizes.max() / 20)
             for j, panel in enumerate(row):
                 for values, look in zip(curves.values(), style.looks(curves), strict=True):
                     panel.plot(along[j], values[k, j], **look)

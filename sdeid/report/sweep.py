@@ -11,13 +11,13 @@ from sdeid.report.summary import Summary
 def metrics_figure(summary: Summary) -> Figure:
     """A dot for each seed, and a bar at their mean."""
     metrics = [name for name in summary.metrics if not name.startswith("n_")]
-    groups = list(summary.groups())
+    groups = [(row, jobs) for row, jobs in summary.groups() if (jobs["status"] == "finished").any()]
     figure = Figure(figsize=(2 + 2.1 * len(metrics), 1.2 + 0.3 * len(groups)), layout="constrained")
     axes = figure.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
     for panel, name in zip(axes, metrics, strict=True):
         for place, (_, jobs) in enumerate(groups):
             values = jobs.loc[jobs["status"] == "finished", name].dropna()
-            panel.plot(values, [place] * len(values), "o", color=style.COLOURS[1], alpha=0.5, ms=4)
+            panel.plot(values, [place] * len(values), "o", color=style.COLOURS[1], alpha=0.5, ms=6)
             panel.plot(values.mean(), place, "|", color="black", ms=14)
         panel.set(xlabel=name)
         low, high = panel.dataLim.intervalx

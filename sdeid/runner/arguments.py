@@ -47,7 +47,7 @@ def _quoted(override: str, sweep: bool) -> str:
 def reword(error: Exception, arguments: list[str]) -> str:
     """Hydra's own messages list search paths, and advise adding a misspelt key with a plus."""
     text = str(error)
-    if missing := re.search(r"Could not find '([\w/]+)/([^']*)'", text):
+    if missing := re.search(r"Could not find '(hydra/\w+|\w+)/([^']*)'", text):
         options = getattr(error, "options", None) or []
         hint = " A file of your own needs --config-dir." if missing[1] == "system" else ""
         return str(unknown(missing[1], missing[2], options)) + hint
@@ -83,4 +83,4 @@ def _siblings(key: str, arguments: list[str]) -> list[str]:
         if not isinstance(node.get(name), DictConfig):
             break
         node, prefix = node[name], f"{prefix}{name}."
-    return [f"{prefix}{name!s}" for name in node]
+    return [f"{prefix}{name!s}" for name in node if name not in ("_target_", "paper", "smoke")]

@@ -27,7 +27,8 @@ def main() -> None:
     try:
         _run(typed)
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        resume = f" To resume, add hydra.sweep.dir={NoteSweepFolder.folder} to the same command."
+        print("Interrupted." + resume * bool(NoteSweepFolder.folder), file=sys.stderr)
         sys.exit(130)
     except SdeidError as error:
         sys.exit(f"Error: {error}")

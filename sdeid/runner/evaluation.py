@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+POOR_ERROR = 0.15
+
 
 def evaluate(
     config: Config,
@@ -35,6 +37,13 @@ def evaluate(
         survey = subject.survey.tiny() if config.preset == "smoke" else subject.survey
         findings = survey.of(subject.system, model, config.seed)
         metrics |= findings.metrics()
+    worst = max(metrics["drift_error"], metrics.get("covariance_error", 0))
+    if worst > POOR_ERROR and config.preset != "smoke":
+        log.warning(
+            "The drift or G is off by %.0f%% over the domain. More starts, a shorter "
+            "design.horizon or another learner may help.",
+            100 * worst,
+        )
     for text in findings.beyond_data:
         log.warning("Beyond the data: %s", text)
     if config.plots:

@@ -39,4 +39,8 @@ class NoteSweepFolder(Callback):
     folder: ClassVar[Path | None] = None
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        NoteSweepFolder.folder = Path(config.hydra.sweep.dir)
+        folder = Path(config.hydra.sweep.dir)
+        if any(folder.glob("*")) and not (folder / "multirun.yaml").exists():
+            # Hydra would only warn about an ordinary exception here, and carry on.
+            raise SystemExit(f"Error: {folder} is in use, and not by a sweep. Name a new folder.")
+        NoteSweepFolder.folder = folder

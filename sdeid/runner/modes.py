@@ -24,7 +24,7 @@ from sdeid.sde.boxes import place
 log = logging.getLogger(__name__)
 
 Metrics = dict[str, Any]
-POOR_MISFIT = 5.0
+POOR_MISFIT = 3.0
 MAX_ROWS = 20_000_000
 
 
@@ -77,7 +77,13 @@ def _train(config: Config, plan: Plan, record: Record) -> Metrics:
             "A shorter design.horizon or a smaller domain may help.",
             fit.misfit,
         )
-    metrics = {"loss": fit.loss, "misfit": fit.misfit, "n_rounds": last.number}
+    families = dict.fromkeys("smooth" if f.linear else "mlp" for f in fit.model.functions())
+    metrics: Metrics = {
+        "fitted": "+".join(families),
+        "loss": fit.loss,
+        "misfit": fit.misfit,
+        "n_rounds": last.number,
+    }
     metrics |= {"n_starts": last.data.starts, "n_observations": last.data.observations}
     return evaluate(config, plan.subject, last.situation.model, record, metrics, trace)
 

@@ -21,6 +21,7 @@ from sdeid.runner.schema import Config, Evaluation, SystemFile, component, given
 from sdeid.sampling.base import Sampler
 from sdeid.sde.simulation import Simulator
 from sdeid.sde.system import System, read_box
+from sdeid.sde.time_scale import pace
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Subject:
         definition = typed(SystemFile, file, "system")
         system = System(definition)
         structure = system.structure
-        design = typed(Design, definition.design, "system.design")
+        design = typed(
+            Design, {"horizon": _natural_horizon(system)} | definition.design, "system.design"
+        )
         evaluation = typed(Evaluation, merged(definition.evaluation, overrides), "evaluation")
         ranges = evaluation.region or {}
         if not isinstance(ranges, dict):
@@ -117,6 +120,12 @@ def saved_config(run: Path) -> dict[str, Any]:
             "the model alone with sdeid.load."
         ) from None
     return config
+
+
+def _natural_horizon(system: System) -> float:
+    """About the system's own time scale, so that no unit of time is assumed."""
+    rate = pace(system, system.box.mean(0)[:, None])
+    return float(f"{1 / rate:.0e}") if rate > 1e-50 else 1.0
 
 
 def _device(name: str) -> torch.device:

@@ -101,7 +101,9 @@ class Record:
         self.history.append(row | {"misfit": progress.misfit, "seconds": round(seconds, 3)})
         message = f"fit: step {step} ({progress.stage}), loss {progress.loss:.4g}"
         self._display.update(self._task, description=message)
-        if seconds > self._logged + LOG_EVERY:
+        if step == 1:
+            self._logged = seconds
+        elif seconds > self._logged + LOG_EVERY:
             log.info("%s", message)
             self._logged = seconds
 

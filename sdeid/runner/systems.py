@@ -4,9 +4,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import yaml
 from omegaconf import OmegaConf
 
-from sdeid.errors import unknown
+from sdeid.errors import SdeidError, unknown
 from sdeid.runner.folders import CONF
 from sdeid.runner.schema import SystemFile, typed
 from sdeid.sde.system import System
@@ -23,6 +24,11 @@ def _read(source: str | PathLike[str], beside: Path) -> dict[str, Any]:
     path = next((path for path in choices if path.is_file()), None)
     if path is None:
         raise unknown("system or file", source, (file.stem for file in built_in.glob("*.yaml")))
-    own: Any = OmegaConf.to_container(OmegaConf.load(path))
+    try:
+        own: Any = dict(OmegaConf.to_container(OmegaConf.load(path)))  # type: ignore[arg-type]
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        raise SdeidError(
+            f"Cannot read {path}: {' '.join(str(error).split())}. Correct it."
+        ) from None
     bases = [_read(name, path.parent) for name in own.pop("defaults", []) if name != "_self_"]
     return OmegaConf.to_container(OmegaConf.merge(*bases, own))  # type: ignore[return-value]

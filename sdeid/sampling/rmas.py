@@ -1,5 +1,6 @@
 """`sampler=rmas`: residual-based multi-peak adaptive sampling, doi:10.1063/5.0209779."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -21,10 +22,11 @@ class RMAS(Sampler):
 
     def next(self, situation: Situation) -> Tensor:
         candidates, taken = situation.candidates, situation.taken.clone()
-        heights, picks = situation.surface(candidates), []
-        for peak in peaks(situation.surface, candidates)[
-            : min(situation.room, self.batch or len(taken))
-        ]:
+        heights, found = situation.surface(candidates), peaks(situation.surface, candidates)
+        # Past a few hundred starts the peaks are visited again, or rounds would grow without bound.
+        count = self.batch or max(len(found), situation.starts.shape[1] // 20)
+        picks = []
+        for peak in itertools.islice(itertools.cycle(found), min(count, situation.room)):
             if taken[peak]:
                 distances = (candidates - candidates[:, peak, None]).norm(dim=0)
                 count = min(2 * len(candidates), int((~taken).sum()))

@@ -18,6 +18,15 @@ def outer(g: Tensor) -> Tensor:
     return (g[:, None] * g[None]).sum(2)
 
 
+def _numbers(values: Any, what: str) -> Tensor:
+    try:
+        return values if isinstance(values, Tensor) else torch.tensor(np.array(values, dtype=float))
+    except (TypeError, ValueError):
+        raise SdeidError(
+            f"{what} are not an array of numbers. Give rows of equal length."
+        ) from None
+
+
 class SDE(ABC):
     """dx = f(x, u) dt + g(x, u) dW in Itô's sense, for states x and constant inputs u.
 
@@ -94,7 +103,7 @@ class SDE(ABC):
         step: float | None = None,
     ) -> Any:
         """One path from each row of `x0`, which holds the states at `times[0]`: (times, n, d)."""
-        instants = torch.as_tensor(times, dtype=torch.float64).tolist()
+        instants = _numbers(times, "The times").double().tolist()
         simulator = Simulator(method, step)
         return self._at(x0, u, lambda points: simulator.run(self, points, instants, seed), axis=1)
 
@@ -113,7 +122,7 @@ class SDE(ABC):
 
     def _at(self, x: Any, u: Any, compute: Callable[[Tensor], Tensor], axis: int = 0) -> Any:
         """Check the user's arrays once, and move between their layout and the package's."""
-        states = x if isinstance(x, Tensor) else torch.tensor(np.array(x, dtype=float))
+        states = _numbers(x, "The states")
         names = self.structure.states
         if states.ndim not in (1, 2) or states.shape[-1] != len(names):
             raise SdeidError(
@@ -130,7 +139,7 @@ class SDE(ABC):
 
     def points(self, x: Any, u: Any = None) -> Tensor:
         """States (n, d) and inputs, as the package's (variables, n)."""
-        return self._at(torch.as_tensor(x, dtype=torch.float64), u, lambda points: points, axis=1)
+        return self._at(_numbers(x, "The states").double(), u, lambda points: points, axis=1)
 
     def _inputs(self, u: Any, rows: Tensor) -> Tensor:
         defaults = self.structure.inputs
@@ -141,7 +150,7 @@ class SDE(ABC):
                 raise unknown("input", name, defaults)
 
         def tensor(values: Any) -> Tensor:
-            return torch.as_tensor(values, dtype=rows.dtype, device=rows.device)
+            return _numbers(values, "The inputs").to(rows)
 
         try:
             if isinstance(u, Mapping):

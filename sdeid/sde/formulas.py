@@ -59,6 +59,9 @@ def parse(formula: object, names: Mapping[str, sympy.Expr], where: str) -> sympy
         cause = str(error)
     except SyntaxError:
         cause = "It is not valid arithmetic. Check the brackets, and write products as 2*x."
+        cause += " In YAML, quote a formula with a comma." * (
+            written.count("(") > written.count(")")
+        )
     except (RecursionError, MemoryError):
         cause = "It has too many terms or brackets. Simplify it."
     except (ArithmeticError, ValueError):

@@ -77,6 +77,8 @@ class System(SDE):
         inputs = dict(definition.inputs)
         constants = {name: self._names[name] for name in definition.parameters}
         walls = read_walls(definition.walls, states, constants)
+        if any(wall.bounce(self.box.T.clone()).any() for wall in walls):
+            raise SdeidError("system.domain reaches behind a wall. End it at the wall.")
         self.structure = Structure(states, self._g.cols, bool(self._energies), inputs, known, walls)
         self._program = functools.cache(self._compile)
 
@@ -136,6 +138,11 @@ class System(SDE):
             raise SdeidError(
                 f"A Hamiltonian system has an even number of states, not {len(definition.states)}. "
                 "List the momenta and then the positions in system.states."
+            )
+        if definition.states[0][0] == "q" and definition.states[-1][0] == "p":
+            log.warning(
+                "The momenta come first in system.states, so %s is taken as one.",
+                definition.states[0],
             )
         if definition.convention == "ito":
             raise SdeidError("Noise Hamiltonians are Stratonovich. Remove system.convention.")

@@ -17,7 +17,7 @@ PROBES = 128
 
 
 def pace(sde: SDE, starts: Tensor) -> float:
-    """1 / (the shortest time scale that matters), judged at the starts and across the box."""
+    """1 / (the shortest time scale that matters), judged at the starts and across a quarter of the box."""
     some_starts = starts[:, :: max(1, starts.shape[1] // PROBES)].detach().cpu().double()
     points = torch.cat([volume_points(sde.box, PROBES), some_starts], dim=1)
     rate = max(_typical(_linear_rates(sde, points)), _typical(_crossing_rates(sde, points)), 1e-100)
@@ -27,7 +27,10 @@ def pace(sde: SDE, starts: Tensor) -> float:
 def _typical(rates: Tensor) -> float:
     """The mean square sets the accuracy; the largest rate must only keep a scheme stable."""
     rates = rates[rates.isfinite()]
-    return float(max(rates.square().mean().sqrt(), rates.max() / 10)) if len(rates) else 0.0
+    if not len(rates):
+        return 0.0
+    rates = rates.clamp_max(30 * rates.quantile(0.9))  # no step resolves a singular point
+    return float(max(rates.square().mean().sqrt(), rates.max() / 10))
 
 
 def _linear_rates(sde: SDE, points: Tensor) -> Tensor:
@@ -44,7 +47,7 @@ def _crossing_rates(sde: SDE, points: Tensor) -> Tensor:
     """How often the drift or the noise would carry a path across the box."""
     f, g = sde.coefficients(points)
     width = (sde.box[1] - sde.box[0])[: len(f), None]
-    return (f.abs() / width + g.square().sum(1) / width**2).amax(0)
+    return 4 * (f.abs() / width + g.square().sum(1) / width**2).amax(0)
 
 
 def _bending_rates(sde: SDE, points: Tensor, h: float) -> Tensor:
