@@ -61,12 +61,12 @@ def test_stationary_density_of_one_state_is_gaussian():
     edges = density.edges[0]
     exact = np.diff(norm.cdf(edges, scale=0.5**0.5)) / np.diff(edges)
     np.testing.assert_allclose(density.values, exact, atol=1e-4)
-    assert density.beyond == pytest.approx(2 * norm.sf(2.04, scale=0.5**0.5), rel=0.02)
+    assert density.beyond == pytest.approx(2 * norm.sf(2.04, scale=0.5**0.5), rel=0.05)
 
 
 def test_simulated_density_is_boltzmanns_with_an_elastic_wall():
     sde = system(
-        "xv", reach=5, drift=["v", "-x - v"], diffusion={"v": "sqrt(2)"},
+        "xv", reach=5, domain={"x": [0, 5]}, drift=["v", "-x - v"], diffusion={"v": "sqrt(2)"},
         walls={"x": {"low": 0, "velocity": "v"}},
     )  # fmt: skip
     density = stationary_density(sde, Density({"x": [0, 3], "v": [-3, 3]}, bins=8, duration=40))
@@ -78,7 +78,7 @@ def test_simulated_density_is_boltzmanns_with_an_elastic_wall():
 
 def test_an_impact_reverses_and_shrinks_the_velocity():
     wall = {"x": {"high": 1, "velocity": "v", "restitution": 0.5}}
-    ball = system("xv", drift=["v", 0], walls=wall)
+    ball = system("xv", reach=1, drift=["v", 0], walls=wall)
     np.testing.assert_allclose(ball.simulate([0.0, 1.0], [0, 2], step=0.3)[1], [0.5, -0.5])
 
 

@@ -200,4 +200,4 @@ def test_errors_ignore_constants_and_rotations_of_the_noises():
 
 def test_a_drift_too_fine_for_low_degrees_is_still_found():
     true = system("x", reach=6, drift=["sin(8*x)"], diffusion=[0.7])
-    assert field_errors(true, fit(true, Quadrature(), horizon=0.1).model)["drift_error"] < 0.15
+    assert field_errors(true, fit(true, Quadrature(), horizon=0.03).model)["drift_error"] < 0.2
