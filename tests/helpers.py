@@ -9,8 +9,9 @@ from sdeid.learners.base import Training
 from sdeid.models.smooth import Smooth
 from sdeid.runner.folders import CONF
 from sdeid.runner.plan import Subject
+from sdeid.sde.definition import Definition
 from sdeid.sde.simulation import Simulator
-from sdeid.sde.system import Definition, System
+from sdeid.sde.system import System
 
 
 def shipped(name):

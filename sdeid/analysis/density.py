@@ -14,8 +14,8 @@ from sdeid.errors import SdeidError, require_count, require_positive
 from sdeid.resources import chunks, parallel_map
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import EDGE, contains, volume_points
+from sdeid.sde.definition import read_box
 from sdeid.sde.simulation import Simulator, wiener
-from sdeid.sde.system import read_box
 from sdeid.sde.time_scale import pace
 
 SNAPSHOTS = 500

@@ -12,8 +12,8 @@ from sdeid.analysis.escape import Escape, Exit, simulate_escape, solve_escape
 from sdeid.errors import SdeidError, unknown
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import EDGE, contains
+from sdeid.sde.definition import read_box
 from sdeid.sde.structure import Structure
-from sdeid.sde.system import read_box
 
 ESCAPE_VALUES = 12
 NOTABLE_SHARE = 0.01

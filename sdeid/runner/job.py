@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,9 @@ def _run(node: DictConfig, record: Record) -> None:
 
 def _run_in_sweep(node: DictConfig, record: Record) -> None:
     """A failure is written down and goes no further, so that the other jobs finish."""
+    if "SUBMITIT_EXECUTOR" in os.environ and "OMP_NUM_THREADS" not in os.environ:
+        # Torch would count the whole node's cores. Joblib shares them out by itself.
+        torch.set_num_threads(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
     outcome = "finished earlier"
     if read_metrics(record.folder)["status"] != "finished":
         try:

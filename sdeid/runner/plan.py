@@ -19,8 +19,9 @@ from sdeid.report.view import Cloud, View
 from sdeid.runner.record import CONFIG_FILE
 from sdeid.runner.schema import Config, Evaluation, SystemFile, component, given, merged, typed
 from sdeid.sampling.base import Sampler
+from sdeid.sde.definition import read_box
 from sdeid.sde.simulation import Simulator
-from sdeid.sde.system import System, read_box
+from sdeid.sde.system import System
 from sdeid.sde.time_scale import pace
 
 

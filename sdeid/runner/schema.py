@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sdeid.errors import SdeidError, unknown
-from sdeid.sde.system import Definition
+from sdeid.sde.definition import Definition
 
 T = TypeVar("T")
 

@@ -78,13 +78,12 @@ def _figures(
         files = {name: folder / name / ROUNDS_FILE for name in finished["folder"]}
         rounds = {name: pd.read_csv(file) for name, file in files.items() if file.exists()}
         yield "rounds", rounds_figure(summary, rounds)
-    groups: dict[str, list[int]] = {}
+    groups: dict[str, list[Any]] = {}
     firsts = finished.drop_duplicates(summary.keys)
     configs = {index: saved_config(folder / name) for index, name in firsts["folder"].items()}
     for index, config in configs.items():
-        groups.setdefault(
-            repr((config["system"], config["evaluation"], config["design"].get("horizon"))), []
-        ).append(index)  # type: ignore[arg-type]
+        truth = config["system"], config["evaluation"], config["design"].get("horizon")
+        groups.setdefault(repr(truth), []).append(index)
     for number, indices in enumerate(list(groups.values())[:MAX_SYSTEMS], start=1):
         rows, config = firsts.loc[indices[:MAX_OVERLAID]], configs[indices[0]]
         differing = [key for key in summary.keys if rows[key].nunique(dropna=False) > 1]
@@ -94,9 +93,8 @@ def _figures(
         }
         subject = Subject.of(config["system"], config["evaluation"])
         shared = summary.label(rows.iloc[0], [key for key in summary.keys if key not in differing])
-        for name, figure in Comparison(
-            subject.system, dict(models), subject.view, config["seed"]
-        ).figures():
+        comparison = Comparison(subject.system, dict(models), subject.view, config["seed"])
+        for name, figure in comparison.figures():
             if len(groups) > 1:
                 figure.supxlabel(shared)
             yield f"{name}-{number}" if len(groups) > 1 else name, figure

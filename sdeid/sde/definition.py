@@ -1,0 +1,151 @@
+"""Read and check the physics in a system's file."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from sdeid.errors import SdeidError, is_number, unknown
+from sdeid.sde import formulas
+
+log = logging.getLogger(__name__)
+
+MAX_VARIABLES = 32
+
+Names = Mapping[str, sympy.Expr]
+
+
+@dataclass
+class Definition:
+    """The physics in a system's YAML file; docs/systems.md describes each key."""
+
+    states: list[str] = field(default_factory=list)
+    parameters: dict[str, float] = field(default_factory=dict)
+    inputs: dict[str, float] = field(default_factory=dict)
+    domain: dict[str, Any] = field(default_factory=dict)
+    hamiltonian: Any = None
+    noise_hamiltonians: Any = None
+    drift: Any = None
+    diffusion: Any = None
+    convention: str | None = None
+    walls: dict[str, Any] = field(default_factory=dict)
+    known: list[str] = field(default_factory=list)
+
+
+def read_hamiltonians(definition: Definition, names: Names) -> list[sympy.Expr]:
+    """H0, H1, ...; none if the system is given by its drift and diffusion."""
+    fields = definition.drift is not None or definition.diffusion is not None
+    if fields == (definition.hamiltonian is not None) or (fields and definition.noise_hamiltonians):
+        raise SdeidError(
+            "Give the system either drift and diffusion, or hamiltonian and "
+            "noise_hamiltonians: one pair, not both."
+        )
+    if fields:
+        return []
+    if len(definition.states) % 2:
+        raise SdeidError(
+            f"A Hamiltonian system has an even number of states, not {len(definition.states)}. "
+            "List the momenta and then the positions in system.states."
+        )
+    if definition.states[0][0] == "q" and definition.states[-1][0] == "p":
+        log.warning(
+            "The momenta come first in system.states, so %s is taken as one.",
+            definition.states[0],
+        )
+    if definition.convention == "ito":
+        raise SdeidError("Noise Hamiltonians are Stratonovich. Remove system.convention.")
+    return [
+        formulas.parse(definition.hamiltonian, names, "system.hamiltonian"),
+        *(
+            formulas.parse(formula, names, f"system.noise_hamiltonians[{k}]")
+            for k, formula in enumerate(_as_list(definition.noise_hamiltonians))
+        ),
+    ]
+
+
+def read_fields(definition: Definition, names: Names) -> tuple[sympy.Matrix, sympy.Matrix]:
+    if definition.convention not in (None, "ito", "stratonovich"):
+        raise unknown("system.convention", definition.convention, ("ito", "stratonovich"))
+    states = definition.states
+    drift = _by_state(definition.drift, states, "system.drift")
+    if missing := [name for name in states if name not in drift]:
+        raise SdeidError(f"system.drift has no formula for {missing[0]}. Add one, or 0.")
+    diffusion = _by_state(definition.diffusion, states, "system.diffusion")
+    rows = {name: _as_list(row) for name, row in diffusion.items()}
+    if len({len(row) for row in rows.values()}) > 1 or (
+        len(rows) > 1 and not all(isinstance(row, list) for row in diffusion.values())
+    ):
+        # Bare formulas for two states could mean one shared noise or two independent ones.
+        raise SdeidError(
+            "Give each state in system.diffusion a list with one formula for each noise, "
+            "such as x: [a, 0] and y: [0, b] for two independent noises."
+        )
+    noises = max(map(len, rows.values()), default=0)
+    f = [formulas.parse(drift[name], names, f"system.drift.{name}") for name in states]
+    g = [
+        formulas.parse(formula, names, f"system.diffusion.{name}")
+        for name in states
+        for formula in rows.get(name, [0] * noises)
+    ]
+    return sympy.Matrix(f), sympy.Matrix(len(states), noises, g)
+
+
+def read_box(ranges: Mapping[str, Any], variables: tuple[str, ...], key: str) -> Tensor:
+    """The corners, (2, variables), of a box written as {name: [low, high]}."""
+    corners = []
+    for name in ranges:
+        if name not in variables:
+            raise unknown(f"variable in {key}", name, variables)
+    for name in variables:
+        ends = [
+            float(formulas.parse(end, {}, f"{key}.{name}")) for end in _as_list(ranges.get(name))
+        ]
+        if len(ends) != 2 or not ends[0] < ends[1]:
+            raise SdeidError(f"Give {key}.{name} as [low, high], with low below high.")
+        corners.append(ends)
+    return torch.tensor(corners, dtype=torch.float64).T
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _by_state(entries: Any, states: list[str], key: str) -> dict[str, Any]:
+    """Accept a mapping from state to entry, or a list in the states' order."""
+    if isinstance(entries, Mapping):
+        for name in entries:
+            if name not in states:
+                raise unknown(f"state in {key}", name, states)
+        return dict(entries)
+    entries = _as_list(entries)
+    if entries and len(entries) != len(states):
+        raise SdeidError(
+            f"{key} has {len(entries)} entries for {len(states)} states. "
+            f"Give one each for {', '.join(states)}."
+        )
+    return dict(zip(states, entries, strict=False))
+
+
+def check_names(definition: Definition) -> None:
+    if not 1 <= len(definition.states) <= MAX_VARIABLES - len(definition.inputs):
+        raise SdeidError(f"List from 1 to {MAX_VARIABLES} states and inputs in system.states.")
+    names = [*definition.states, *definition.inputs, *definition.parameters]
+    for name in names:
+        if not formulas.NAME.fullmatch(name):
+            raise SdeidError(f"'{name}' cannot be a name. Use letters, digits and underscores.")
+        if names.count(name) > 1:
+            raise SdeidError(f"'{name}' is defined twice in the system. Rename one of the two.")
+    for name, value in definition.inputs.items():
+        if not is_number(value):
+            raise SdeidError(f"system.inputs.{name} is {value}. Set it to a finite number.")
+    parts = (definition.hamiltonian, definition.noise_hamiltonians)
+    used = formulas.NAME.findall(
+        str((*parts, definition.drift, definition.diffusion, definition.walls))
+    )
+    for name in definition.parameters:
+        if name not in used:
+            log.warning("The parameter '%s' is in no formula, so it has no effect.", name)
