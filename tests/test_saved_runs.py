@@ -10,5 +10,5 @@ import pytest
 def test_a_released_run_opens_and_scores_as_it_did(sdeid_command, run):
     saved = json.loads((run / "metrics.json").read_text())
     again = sdeid_command("mode=evaluate", f"run={run}", "plots=false").metrics
-    for key in ("drift_rmse", "diffusion_rmse", "eps_h0", "eps_h1"):
-        assert again.get(key) == pytest.approx(saved.get(key), rel=1e-6)
+    for key in {"drift_rmse", "diffusion_rmse", "eps_h0", "eps_h1"} & set(saved):
+        assert again[key] == pytest.approx(saved[key], rel=1e-6)

@@ -17,7 +17,7 @@ PROBES = 128
 
 
 def pace(sde: SDE, starts: Tensor) -> float:
-    """1 / (the shortest time scale that matters), judged at the starts and across a quarter of the box."""
+    """1 / (the shortest time scale that matters), judged at the starts and across the box."""
     some_starts = starts[:, :: max(1, starts.shape[1] // PROBES)].detach().cpu().double()
     points = torch.cat([volume_points(sde.box, PROBES), some_starts], dim=1)
     rate = max(_typical(_linear_rates(sde, points)), _typical(_crossing_rates(sde, points)), 1e-100)
@@ -44,7 +44,7 @@ def _linear_rates(sde: SDE, points: Tensor) -> Tensor:
 
 
 def _crossing_rates(sde: SDE, points: Tensor) -> Tensor:
-    """How often the drift or the noise would carry a path across the box."""
+    """How often the drift or the noise would carry a path across a quarter of the box."""
     f, g = sde.coefficients(points)
     width = (sde.box[1] - sde.box[0])[: len(f), None]
     return 4 * (f.abs() / width + g.square().sum(1) / width**2).amax(0)
