@@ -53,7 +53,9 @@ def log_axis(axis: Any) -> None:
     axis.get_major_locator().set_params(numticks=4 if axis.axis_name == "x" else 7)
     low, high = axis.get_view_interval()
     minor = matplotlib.ticker.FuncFormatter(
-        lambda x, _: f"{x:g}" if high < 100 * low and f"{x:e}"[0] in "25" else ""
+        lambda x, _: (
+            f"{x:g}" if axis.axis_name == "y" and high < 100 * low and f"{x:e}"[0] in "25" else ""
+        )
     )
     axis.set_minor_formatter(minor)
 
