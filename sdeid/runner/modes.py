@@ -15,7 +15,7 @@ from sdeid.models.storage import load_model
 from sdeid.runner.evaluation import evaluate
 from sdeid.runner.plan import Plan, Subject, saved_config
 from sdeid.runner.record import Record, read_metrics
-from sdeid.runner.schema import Config
+from sdeid.runner.schema import Config, given, merged
 from sdeid.runner.training import train
 from sdeid.sampling.base import FixedSampler
 from sdeid.sde.base import SDE
@@ -54,10 +54,7 @@ def _open_run(config: Config, record: Record) -> SDE:
     if typed_keys:
         raise SdeidError(f"A saved run brings its own system. Leave out {typed_keys[0]}.")
     config.system = saved["system"]
-    config.evaluation = {
-        key: (saved.get("evaluation") or {}).get(key) if value is None else value
-        for key, value in config.evaluation.items()
-    }
+    config.evaluation = merged(given(saved.get("evaluation") or {}), config.evaluation)
     source = read_metrics(run if run.is_dir() else run.parent)
     record.labels |= {key: source.get(key) for key in ("system", "learner")}
     record.labels["source_status"] = source["status"]
