@@ -45,13 +45,12 @@ def test_a_loaded_model_serves_numpy_torch_and_torchsde(kubo_run):
     np.testing.assert_allclose(sde.covariance(x), [[[0, 0], [0, 0.09]]], atol=0.003)
     assert sde.hamiltonians(x).shape == (1, 2)
     assert sde.simulate(torch.ones(3, 2), [0, 0.5, 1]).dtype == torch.float32
-    for method in ("srk", "milstein"):
-        paths = torchsde.sdeint(
-            sde, torch.ones(4, 2), torch.tensor([0.0, 0.2]), method=method, dt=0.005
-        )
-        torch.testing.assert_close(
-            paths[-1].square().sum(1), torch.full((4,), 2.0), atol=0.02, rtol=0
-        )
+    wiener = torchsde.BrownianInterval(
+        0, 1, (4, 1), entropy=0, levy_area_approximation="space-time"
+    )
+    paths = torchsde.sdeint(sde, torch.ones(4, 2), torch.tensor([0.0, 1.0]), bm=wiener, dt=0.01)
+    exact = (1 + 1j) * torch.exp(1j * (2 + wiener(0, 1)[:, 0] * sde.diffusion([1, 0])[1, 0]))
+    assert (torch.view_as_complex(paths[-1]) - exact).abs().max() < 0.02
     with pytest.raises(sdeid.SdeidError, match=r"shape \(n, 2\)"):
         sde.drift(np.ones((4, 3)))
 

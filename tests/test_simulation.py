@@ -98,17 +98,19 @@ def test_midpoint_is_symplectic_with_two_noises():
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "tolerance"), [("euler", "euler", 1e-12), ("milstein", "milstein", 5e-3)]
+    ("ours", "theirs", "tolerance"),
+    [("euler", "euler", 1e-12), ("milstein", "srk", 0.02), ("rk4", "srk", 3e-3)],
 )
 def test_agrees_with_torchsde_on_the_same_wiener_path(ours, theirs, tolerance):
     sde = shipped("pendulum").system
     starts = random_points(sde.box, 20)
-    wiener = torchsde.BrownianInterval(0.0, 1.0, size=(20, 1), dtype=torch.float64, entropy=3)
+    wiener = torchsde.BrownianInterval(
+        0, 1, (20, 1), torch.float64, entropy=3, levy_area_approximation="space-time"
+    )
     times = torch.tensor([0.0, 1.0]).double()
     expected = torchsde.sdeint(sde, starts.T, times, bm=wiener, method=theirs, dt=1 / 1024)[-1]
     noise = torch.stack([wiener(k / 1024, (k + 1) / 1024).T for k in range(1024)])
-    scale = 1 if ours == "euler" else 4
-    assert (along(sde, ours, starts, noise).T - expected).abs().max() < scale * tolerance
+    assert (along(sde, ours, starts, noise).T - expected).abs().max() < tolerance
 
 
 def test_default_step_gives_the_ornstein_uhlenbeck_law_in_any_units():
