@@ -18,7 +18,10 @@ from sdeid.runner.folders import CONF, NoteSweepFolder, register_resolvers
 def _job(config: DictConfig) -> float:
     from sdeid.runner.job import run_job
 
-    return run_job(config)
+    try:
+        return run_job(config)
+    except SdeidError as error:  # only a lone job raises; leave before Hydra adds its own line
+        sys.exit(f"Error: {error}")
 
 
 def main() -> None:
