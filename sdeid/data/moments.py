@@ -10,16 +10,21 @@ from torch import Tensor
 
 def moments(cloud: Tensor) -> tuple[Tensor, Tensor]:
     """The mean (d, ...) and unbiased covariance (d, d, ...) of (d, ..., paths)."""
-    return skewed_moments(cloud)[:2]
+    return _central(cloud)[:2]
 
 
 def skewed_moments(cloud: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`moments`, and then each state's third central moment, (d, ...)."""
+    mean, covariance, centred, products = _central(cloud)
+    return mean, covariance, centred.mul_(products.diagonal().movedim(-1, 0)).mean(-1)
+
+
+def _central(cloud: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The mean and the covariance, with the centred paths and their products."""
     mean = cloud.mean(-1)
     centred = cloud - mean[..., None]
     products = centred[:, None] * centred[None]
-    third = centred.mul_(products.diagonal().movedim(-1, 0)).mean(-1)
-    return mean, products.sum(-1) / max(1, cloud.shape[-1] - 1), third
+    return mean, products.sum(-1) / max(1, cloud.shape[-1] - 1), centred, products
 
 
 @dataclass(frozen=True)

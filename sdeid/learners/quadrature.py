@@ -107,7 +107,7 @@ class QuadratureEquations(Equations):
             mean, covariance = moments(residual[..., part])
             return torch.cat([mean, lower_triangle(covariance) - noise[..., part].mean(-1)])
 
-        residuals = sample(slice(None))
+        residuals = torch.cat([mean, lower_triangle(covariance) - noise.mean(-1)])
         residuals[d:] -= lower_triangle(self._rule_variance(model, covariance))
         scatter = (sample(slice(0, None, 2)) - sample(slice(1, None, 2))) / 2
         scatter += doubt

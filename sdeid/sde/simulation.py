@@ -99,7 +99,7 @@ class Simulator:
     def run(self, sde: SDE, starts: Tensor, times: Sequence[float], seed: int) -> Tensor:
         """One path from each start, (variables, n), as (times, d, n)."""
         require_count("seed", seed, least=0)
-        if any(wall.bounce(starts.detach().clone()).any() for wall in sde.structure.walls):
+        if any(wall.behind(starts).any() for wall in sde.structure.walls):
             raise SdeidError("A start is behind a wall. Move it to the allowed side.")
         simulator = self.suited_to(sde, starts, times)
         shape = (len(times), sde.structure.dimension, starts.shape[1])

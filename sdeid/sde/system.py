@@ -52,7 +52,7 @@ class System(SDE):
         inputs = dict(definition.inputs)
         constants = {name: names[name] for name in definition.parameters}
         walls = read_walls(definition.walls, states, constants)
-        if any(wall.bounce(self.box.T.clone()).any() for wall in walls):
+        if any(wall.behind(self.box.T).any() for wall in walls):
             raise SdeidError("system.domain reaches behind a wall. End it at the wall.")
         self.structure = Structure(states, self._g.cols, bool(self._energies), inputs, known, walls)
         self._program = functools.cache(self._compile)

@@ -23,9 +23,13 @@ class Wall:
     velocity: int | None = None
     restitution: float = 1.0
 
+    def behind(self, x: Tensor) -> Tensor:
+        """Which of the states are on the wrong side."""
+        return x[self.state] < self.position if self.side > 0 else x[self.state] > self.position
+
     def bounce(self, x: Tensor) -> Tensor:
         """Put back, in place, the paths that went through in the last step. Return which did."""
-        hit = x[self.state] < self.position if self.side > 0 else x[self.state] > self.position
+        hit = self.behind(x)
         if x.device.type == "cpu" and not hit.any():  # on a GPU, asking would cost more than acting
             return hit
         x[self.state] -= (1 + self.restitution) * (x[self.state] - self.position) * hit
