@@ -11,9 +11,11 @@ from sdeid.data.observe import observe
 from sdeid.learners.quadrature import Quadrature
 from sdeid.learners.spinode import Spinode
 from sdeid.learners.unscented import SigmaPoints
+from sdeid.models.fitted import Slope
 from sdeid.sampling.rmas import peaks
 from sdeid.sampling.situation import candidate_set
 from sdeid.sampling.surface import Surface
+from sdeid.sampling.variance import most_telling
 from sdeid.sde.simulation import Simulator
 
 SPINODE = ("learner=spinode", "plots=false")
@@ -135,3 +137,31 @@ def test_rmas_falls_back_on_saddle_points():
 @pytest.mark.parametrize("variables", [1, 2, 4, 10, 30])
 def test_candidates_do_not_grow_with_dimension(variables):
     assert 1500 < candidate_set(variables, 100, torch.Generator()).shape[1] <= 1600
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_variance_sampler_picks_as_a_search_by_matrix_inverses_would(seed):
+    rng, spans = np.random.default_rng(seed), [[0, 1, 2], [2, 3], [4, 5]]
+    wanted, measured = np.zeros((2, 3, 30, 6))
+    for row, span in enumerate(spans):
+        wanted[row][:, span], measured[row][:, span] = rng.normal(size=(2, 30, len(span)))
+    errors, root = rng.uniform(0.5, 2, (3, 30)), rng.normal(size=(6, 12))
+    information, metric = root @ root.T, np.einsum("rip,riq->pq", wanted, wanted)
+    picks = most_telling(
+        torch.tensor(np.linalg.inv(information)),
+        *(
+            [
+                Slope(torch.tensor(s), torch.tensor(j[:, s]))
+                for j, s in zip(rows, spans, strict=True)
+            ]
+            for rows in (wanted, measured)
+        ),
+        torch.tensor(errors),
+        torch.arange(30) < 2,
+    )
+    added, free = np.einsum("rip,riq,ri->ripq", measured, measured, 1 / errors), set(range(2, 30))
+    for _ in range(8):
+        left = np.einsum("pq,ripq->i", metric, np.linalg.inv(information + added))
+        best = min(free, key=left.__getitem__)
+        assert next(picks) == best
+        information, free = information + added[:, best].sum(0), free - {best}

@@ -123,8 +123,9 @@ class Appraisal:
         weights = torch.cat([values[:d], torch.ones_like(values[d:])])
         weights /= (weights * values).sum(1, keepdim=True).clamp_min(1e-300)
         # A state counts by how well its rate is known; one that is all but zero hardly does.
-        rows = torch.einsum("ri,irp->rp", weights, slopes)
-        rows = torch.nn.functional.pad(rows, (0, len(self.estimate.instrument.theta())))
+        rows = weights.new_zeros(len(weights), len(self.estimate.theta()))
+        for row, weight, slope in zip(rows, weights, slopes, strict=True):
+            row[slope.columns] = weight @ slope.values
         free, information = proposal.directions, point.local.curvature + proposal.precision.diag()
         spread = free @ inverse(free.T @ information @ free) @ free.T
         variances = ((rows @ spread) * rows).sum(1)
@@ -144,7 +145,7 @@ class Appraisal:
         band = (
             0 * values
             if model.posterior is None
-            else ((slopes @ model.posterior) * slopes).sum(2).sqrt().T
+            else torch.stack([slope.variance(model.posterior) for slope in slopes]).sqrt()
         )
         observed = values + cells.misses[reported]
         return Profile(cells.centres[variable], values, band, observed, cells.errors[reported])

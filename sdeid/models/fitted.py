@@ -26,6 +26,21 @@ class Block(NamedTuple):
     values: Tensor  # (groups, rows, parameters)
 
 
+class Slope(NamedTuple):
+    """One row j of a Jacobian, in the parameters on which it depends."""
+
+    columns: Tensor
+    values: Tensor  # (groups, columns)
+
+    def times(self, matrix: Tensor) -> Tensor:
+        """jᵀM for each group, where M has a row for every parameter."""
+        return self.values @ matrix[self.columns]
+
+    def variance(self, covariance: Tensor) -> Tensor:
+        """jᵀΣj for each group."""
+        return (self.times(covariance[:, self.columns]) * self.values).sum(1).clamp_min(0)
+
+
 @dataclass(frozen=True, eq=False)
 class FittedSDE(SDE):
     """Learners match its *rates* to data: the Itô drift f, then the lower triangle of G = g gᵀ,
@@ -95,17 +110,20 @@ class FittedSDE(SDE):
         d = len(self.structure.unknown)
         return [*range(d), *(d + j * (j + 3) // 2 for j in range(d) if self.noise_functions)]
 
-    def sensitivities(self, points: Tensor, weights: Tensor) -> Tensor:
-        """The reported rows of the whole Jacobian, (groups, rows, parameters)."""
-        rows, blocks = self.reported_rows, self.jacobian(points, weights, "both")
-        columns = [
-            values.new_zeros(len(values), len(rows), values.shape[2]) for _, values in blocks
-        ]
-        for column, (span, values) in zip(columns, blocks, strict=True):
-            for k, row in enumerate(rows):
-                if span.start <= row < span.stop:
-                    column[:, k] = values[:, row - span.start]
-        return torch.cat(columns, dim=2)
+    def sensitivities(self, points: Tensor, weights: Tensor) -> list[Slope]:
+        """The reported rows of the whole Jacobian."""
+        blocks = self.jacobian(points, weights, "both")
+        sizes = [values.shape[2] for _, values in blocks]
+        columns = torch.arange(sum(sizes), device=points.device).split(sizes)
+        slopes = []
+        for row in self.reported_rows:
+            parts = [
+                (own, values[:, row - span.start])
+                for own, (span, values) in zip(columns, blocks, strict=True)
+                if span.start <= row < span.stop
+            ]
+            slopes.append(Slope(*(torch.cat(part, dim=-1) for part in zip(*parts, strict=True))))
+        return slopes
 
     def deviations(self, points: Tensor) -> Tensor:
         """The posterior standard deviations of the reported rows at points (variables, n)."""
@@ -113,8 +131,8 @@ class FittedSDE(SDE):
             raise SdeidError("This model has no posterior. Fit it to the end with optimizer=lm.")
         pieces = []
         for some in points.cpu().split(1024, dim=1):
-            rows = self.sensitivities(some[..., None], some.new_ones(1))
-            pieces.append(((rows @ self.posterior) * rows).sum(2).clamp_min(0).sqrt().T)
+            slopes = self.sensitivities(some[..., None], some.new_ones(1))
+            pieces.append(torch.stack([slope.variance(self.posterior) for slope in slopes]).sqrt())
         return torch.cat(pieces, dim=1).to(points)
 
     def uncertainty(self, x: Any, u: Any = None) -> Any:
