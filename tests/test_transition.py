@@ -5,9 +5,15 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.linalg
+import torch
 from helpers import recorded, system
 
 import sdeid
+from sdeid.data.reading import read
+from sdeid.learners.transition.estimate import Estimate, Instrument
+from sdeid.learners.transition.likelihood import Likelihood
+from sdeid.learners.transition.resolution import Resolution
 from sdeid.models.printing import constants, equations
 from sdeid.optim.subsets import best_subset
 
@@ -153,3 +159,22 @@ def test_the_subset_search_finds_what_trying_every_subset_finds(seed):
 
     best = max(map(worth, itertools.product([False, True], repeat=7)))
     assert worth(best_subset(curvature, pull, prices, np.zeros(7, bool))) == pytest.approx(best)
+
+
+def test_the_information_of_a_sample_holds_for_terms_felt_only_in_the_tails(monkeypatch):
+    _, table, _ = recorded("ou", tracks=20, points=2000)
+    sde = sdeid.fit(table, drift="a*x + b*x**7 + c*x**8 + d*x**9 + e*x**10")
+    tracks = read(table).tracks
+    estimate, usual = (
+        Estimate(sde, Instrument(torch.zeros(1).double(), 0.0)),
+        tracks.changes().var(1),
+    )
+
+    def information():
+        return Likelihood(tracks, estimate, usual).at(estimate, Resolution(usual)).local.curvature
+
+    whole = information()
+    monkeypatch.setattr("sdeid.learners.transition.likelihood.CURVATURE_WORK", 1)
+    sampled = information()
+    assert not sampled.equal(whole)
+    assert scipy.linalg.eigvalsh(sampled, whole) == pytest.approx(1, abs=0.1)

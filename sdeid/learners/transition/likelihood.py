@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -87,9 +88,7 @@ class Likelihood:
 
     def sample(self, share: float, skipped: float = 0) -> Likelihood:
         """For the sums over a share of the windows."""
-        some = copy.copy(self)
-        some.windows = self.windows.among(scattered(self.windows.begin, share, skipped))
-        return some
+        return self._among(scattered(self.windows.begin, share, skipped))
 
     def on(self, tracks: Tracks) -> Likelihood:
         """The same for other tracks."""
@@ -125,8 +124,7 @@ class Likelihood:
             total, probes = self._total(summer)
         else:
             total, probes = self._total(replace(summer, informative=False))
-            some, _ = self.sample(1 / stride)._total(summer)
-            total = total._replace(curvature=some.curvature * total.sizes[0, 0] / some.sizes[0, 0])
+            total = total._replace(curvature=self._sampled_curvature(summer, 1 / stride))
 
         lost = self._values - float(total.sizes[0].sum())
         counts, sizes = total.sizes[0].clamp_min(1), total.sizes[1]
@@ -155,6 +153,28 @@ class Likelihood:
         """The gradient alone, for each kind of equation: (2, parameters)."""
         summer = Summer(self.filter(estimate, resolution), 0, informative=bool(self.prior))
         return self._total(summer)[0].gradient
+
+    def _sampled_curvature(self, summer: Summer, share: float) -> Tensor:
+        """The remotest rows are all taken, since terms of high degree are felt nowhere else. With a
+        score but no information, such terms would seem both needed and free."""
+        remoteness = self._remoteness[self.windows.begin]
+        limit = remoteness[:: 1 + len(remoteness) // 100_000].quantile(1 - share / 2)
+        remote = remoteness > limit
+        others = ~remote & scattered(self.windows.begin, share)
+        curvature = self._among(others)._total(summer)[0].curvature * (~remote).sum() / others.sum()
+        return curvature + (self._among(remote)._total(summer)[0].curvature if remote.any() else 0)
+
+    @functools.cached_property
+    def _remoteness(self) -> Tensor:
+        """Of each row, the sum of its standard scores' fourth powers."""
+        variables = *self.tracks.states, *self.tracks.inputs
+        scores = (((x - x.mean()) / (x.std() + 1e-300)).float().pow_(4) for x in variables)
+        return functools.reduce(torch.add, scores)
+
+    def _among(self, chosen: Tensor) -> Likelihood:
+        some = copy.copy(self)
+        some.windows = self.windows.among(chosen)
+        return some
 
     def _total(self, summer: Summer) -> tuple[Sums, Tensor]:
         estimate = summer.filter.estimate
