@@ -186,3 +186,12 @@ def test_white_noise_is_called_independent():
     assert (
         "independent" in sdeid.fit(np.random.default_rng(0).normal(size=2000), 1).summary["verdict"]
     )
+
+
+def test_a_formula_that_is_slightly_wrong_is_not_taken_for_blur():
+    _, table, _ = recorded("hopf_large", tracks=30)
+    sde = sdeid.fit(
+        table, drift=["a*x*(1 - x**2 - y**2) - 1.55*y", "a*y*(1 - x**2 - y**2) + 1.55*x"]
+    )
+    assert sde.summary["exposure"] == 0
+    assert "form" in sde.summary["problems"]

@@ -53,9 +53,12 @@ class Search:
                 if _better(trial := self._scout(*change), rough) is trial:
                     rough, scout = trial, _better(self._settled(trial), scout)
         fit = self._finished(scout)
-        if self._sample is not self.tracks and (change := self.suspects.next(fit, False)):
+        if self._sample is not self.tracks and replace(self.suspects).next(fit, False):
             with _optional():
-                fit = _better(self._finished(self._settled(self._scout(*change))), fit)
+                # The form that was asked for may cause the sign, so free terms must show it too.
+                free = fit if self._scout_will_do else scout.again(tracks=self.tracks)
+                if change := self.suspects.next(free, False):
+                    fit = _better(self._finished(self._settled(self._scout(*change))), fit)
         return fit
 
     @functools.cached_property
