@@ -9,9 +9,11 @@ import sys
 import time
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+from helpers import recorded
 
 import sdeid
 
@@ -264,3 +266,10 @@ def test_limits_hold_under_caps_on_memory_and_file_size(tmp_path):
     assert "trajectories.csv: File too large" in too_large
     assert status(tmp_path / "small") == "failed"
     assert not list(tmp_path.glob("small/trajectories*"))
+
+
+def test_the_likelihood_refuses_more_steps_than_memory_holds(monkeypatch):
+    _, table, _ = recorded("ou", tracks=20, points=5000)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2e7))
+    with pytest.raises(sdeid.SdeidError, match=r"GB of memory.*learner=transition"):
+        sdeid.fit(table, learner="likelihood")

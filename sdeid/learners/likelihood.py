@@ -14,11 +14,13 @@ from sdeid.learners.base import ShortStepLearner
 from sdeid.learners.equations import Equations, Mismatch
 from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE
+from sdeid.resources import require_memory
 from sdeid.sde.matrices import lower_triangle, outer
 from sdeid.sde.structure import Structure
 
 STARTS = 20_000
 NUGGET = 0.05
+BYTES_AN_ENTRY = 500  # of G, for each step: every step keeps its own weights through a fit
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ class Likelihood(ShortStepLearner):
         if data.paths > 1 and data.states[0].diff().any():  # perturbed: each path is its own start
             inputs = data.inputs.repeat_interleave(data.paths, dim=1)
             data = replace(data, states=data.states.flatten(2)[..., None], inputs=inputs)
+        size = BYTES_AN_ENTRY * math.comb(structure.dimension + 1, 2) * data.starts
+        what = f"learner=likelihood on {data.starts:,} steps"
+        require_memory(size, data.states.device, what, "Use learner=transition.")
         return _Equations(data, structure, self.known_at)
 
 
