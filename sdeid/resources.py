@@ -1,8 +1,11 @@
 """Cores and memory: running chunks of work side by side, and refusing what cannot fit."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -33,17 +36,33 @@ def chunks(count: int, size: int, device: torch.device) -> list[slice]:
 def parallel_map(
     work: Callable[[Item], Result], items: Sequence[Item], device: torch.device
 ) -> list[Result]:
-    """Apply `work` to each item, one item a core.
+    return list(_results(work, items, device))
+
+
+def parallel_sum(
+    work: Callable[[Item], tuple[Any, ...]], items: Sequence[Item], device: torch.device
+) -> tuple[Any, ...]:
+    """Add up each entry of the results as they come, so that only a few are held at once."""
+    with contextlib.closing(_results(work, items, device)) as results:
+        return functools.reduce(lambda a, b: tuple(map(operator.add, a, b)), results)
+
+
+def _results(
+    work: Callable[[Item], Result], items: Sequence[Item], device: torch.device
+) -> Generator[Result, None, None]:
+    """Apply `work` to each item, one item a core, and yield in the items' order.
 
     Torch releases the interpreter lock in its kernels, and a chunk that stays in one core's cache
     beats the same chunk split among cores at every operation.
     """
     cores = torch.get_num_threads()
     if device.type != "cpu" or cores == 1 or len(items) == 1:
-        return [work(item) for item in items]
+        yield from map(work, items)
+        return
     pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
     try:
-        return list(pool.map(work, items))
+        torch.set_num_threads(1)  # the workers have the cores
+        yield from pool.map(work, items)
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(cores)

@@ -11,11 +11,14 @@ import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import recorded
 
 import sdeid
+from sdeid.resources import parallel_sum
 
 QUICK = ("preset=smoke", "plots=false")
 LOOP = ("system=grazing", "learner=spinode", "sampler=rmas", *QUICK)
@@ -273,3 +276,16 @@ def test_the_likelihood_refuses_more_steps_than_memory_holds(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2e7))
     with pytest.raises(sdeid.SdeidError, match=r"GB of memory.*learner=transition"):
         sdeid.fit(table, learner="likelihood")
+
+
+def test_sums_over_chunks_hold_only_a_few_results_at_once():
+    alive, counts = weakref.WeakValueDictionary(), []
+
+    def work(k):
+        time.sleep(0.002)
+        alive[k] = result = torch.tensor(k)
+        counts.append(len(alive))
+        return result, 1
+
+    assert parallel_sum(work, range(200), torch.device("cpu")) == (199 * 100, 200)
+    assert np.median(counts) < 20

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from sdeid.models.fitted import FittedSDE, Part
 from sdeid.optim.levenberg_marquardt import Quadratic
-from sdeid.resources import chunks, parallel_map
-
-T = TypeVar("T")
+from sdeid.resources import chunks, parallel_map, parallel_sum
 
 
 def weighed(precision: Tensor, residuals: Tensor) -> Tensor:
@@ -72,7 +68,11 @@ class Regression:
 
     def predict(self, model: FittedSDE) -> Tensor:
         """The left-hand sides, (rows, groups)."""
-        pieces = self._map(model, lambda chunk: model.rates(chunk.points, self.part) @ self.weights)
+        pieces = parallel_map(
+            lambda chunk: model.rates(chunk.points, self.part) @ self.weights,
+            self._chunks(model),
+            self.points.device,
+        )
         return torch.cat(pieces, dim=1)
 
     def chi_squared(self, residuals: Tensor) -> list[float]:
@@ -86,22 +86,22 @@ class Regression:
     def gradient(self, model: FittedSDE) -> Tensor:
         """Jᵀ W r alone, by one backward pass."""
 
-        def of_chunk(chunk: Regression) -> Tensor:
+        def of_chunk(chunk: Regression) -> tuple[Tensor, ...]:
             theta = model.theta(self.part).requires_grad_()
             predicted = (
                 model.with_theta(theta, self.part).rates(chunk.points, self.part) @ self.weights
             )
             weighted = chunk._weigh(predicted.detach() - torch.cat(chunk.targets))
-            return torch.autograd.grad(predicted, theta, weighted)[0]
+            return torch.autograd.grad(predicted, theta, weighted)
 
-        return torch.stack(self._map(model, of_chunk)).sum(0)
+        return parallel_sum(of_chunk, self._chunks(model), self.points.device)[0]
 
     def linearise(self, model: FittedSDE) -> Quadratic:
         """Jᵀ W r and Jᵀ W J, block by block: most functions touch only a few rows."""
-        losses, gradients, curvatures = zip(
-            *self._map(model, lambda chunk: chunk._linearise(model)), strict=True
+        loss, gradient, curvature = parallel_sum(
+            lambda chunk: chunk._linearise(model), self._chunks(model), self.points.device
         )
-        return Quadratic(float(sum(losses)), sum(gradients), sum(curvatures))  # type: ignore[arg-type]
+        return Quadratic(float(loss), gradient, curvature)
 
     def _weigh(self, residuals: Tensor) -> Tensor:
         sets = zip(
@@ -132,7 +132,7 @@ class Regression:
         curvature = torch.cat([torch.cat([products[k, m] for m in order], dim=1) for k in order])
         return (weighted * residual).sum() / 2, torch.cat(gradient), curvature
 
-    def _map(self, model: FittedSDE, work: Callable[[Regression], T]) -> list[T]:
+    def _chunks(self, model: FittedSDE) -> list[Regression]:
         _, groups, size = self.points.shape
         parts = chunks(groups, model.chunk_points(self.part) // size, self.points.device)
-        return parallel_map(lambda part: work(self.among(part)), parts, self.points.device)
+        return [self.among(part) for part in parts]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from sdeid.errors import SdeidError, require_count, require_positive
-from sdeid.resources import chunks, parallel_map
+from sdeid.resources import chunks, parallel_sum
 
 # The summed loss of the selected items, as a differentiable function of the parameters.
 Loss = Callable[[Tensor, slice | Tensor], Tensor]
@@ -50,11 +50,8 @@ class Adam:
         for epoch in range(self.epochs):
             before, total = theta.clone(), theta.new_zeros(())
             for parts, size in self._batches(items, chunk, generator, theta.device):
-                values, gradients = zip(
-                    *parallel_map(differentiate, parts, theta.device), strict=True
-                )
-                total += torch.stack(values).sum()
-                gradient = torch.stack(gradients).sum(0) / size
+                value, gradient = parallel_sum(differentiate, parts, theta.device)
+                total, gradient = total + value, gradient / size
                 # The functional form: building torch.optim.Adam imports a compiler, for a second.
                 adam(
                     [theta], [gradient], [first], [second], [], [steps], foreach=False,

@@ -13,6 +13,7 @@ from sdeid.learners.transition.filtering import WILD
 from sdeid.learners.transition.likelihood import Likelihood
 from sdeid.learners.transition.resolution import Resolution
 from sdeid.learners.transition.windows import Windows
+from sdeid.resources import parallel_map
 from sdeid.sde.matrices import diagonal, lower_triangle, outer, product
 
 
@@ -70,7 +71,9 @@ class Innovations:
                 counted = slice(None) if step.counted.all() else step.counted
                 table[:, step.rows[counted]] = torch.cat(columns)[:, counted]
 
-        likelihood.map(fill, 20 * structure.dimension**2)
+        parallel_map(
+            fill, likelihood.chunks(20 * structure.dimension**2), likelihood.tracks.times.device
+        )
         present, surprise, *rest, duration, misses, variances = table.split(sizes)
         return cls(present, surprise[0], *rest, duration[0], misses, variances)  # type: ignore[call-arg]
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -20,13 +18,12 @@ from sdeid.learners.transition.resolution import Resolution
 from sdeid.learners.transition.sums import Summer, Sums
 from sdeid.learners.transition.windows import Windows, scattered
 from sdeid.optim.levenberg_marquardt import Quadratic
-from sdeid.resources import chunks, parallel_map, require_memory
+from sdeid.resources import chunks, parallel_sum, require_memory
 from sdeid.sde.matrices import lower_triangle
-
-T = TypeVar("T")
 
 CHUNK_VALUES = 3_000_000  # in the responses of one step of a chunk
 FEWEST_WINDOWS, MOST_WINDOWS = 1000, 12_000
+MOST_VALUES = 16_000_000  # even if that leaves fewer windows
 CURVATURE_WORK = 1e9  # multiplications a pass; beyond it, the information is taken on a share
 PROBES = 256
 STRAY = 5.0  # added to the loss for a value whose prediction ran off
@@ -101,32 +98,38 @@ class Likelihood:
     def filter(self, estimate: Estimate, resolution: Resolution) -> Filter:
         return Filter(self.tracks, estimate, resolution, self.prior)
 
-    def map(self, work: Callable[[Windows], T], values: int) -> list[T]:
-        """Apply `work`, which holds so many values for each window, to chunks of the windows."""
+    def chunks(self, values: int) -> list[Windows]:
+        """Of the windows, for work that holds so many values for each."""
         windows, device = self.windows, self.tracks.times.device
-        parts = chunks(
-            len(windows), max(FEWEST_WINDOWS, min(MOST_WINDOWS, CHUNK_VALUES // values)), device
-        )
-        return parallel_map(work, [windows.among(part) for part in parts], device)
+        size = max(FEWEST_WINDOWS, min(MOST_WINDOWS, CHUNK_VALUES // values))
+        parts = chunks(len(windows), min(size, MOST_VALUES // values), device)
+        return [windows.among(part) for part in parts]
 
     def at(
-        self, estimate: Estimate, resolution: Resolution, weights: Tensor | None = None
+        self,
+        estimate: Estimate,
+        resolution: Resolution,
+        weights: Tensor | None = None,
+        informative: bool = True,
     ) -> Point:
-        """With the `weights` of the two kinds of equation, it gives the scores' scatter too."""
+        """With the `weights` of the two kinds of equation, it gives the scores' scatter too. Unless
+        it is `informative`, its gradient and curvature are not to be used."""
         size, recorded = len(estimate.theta()), len(self.tracks.states)
         what, remedy = f"A fit of {size:,} parameters", "Use a smaller model."
         require_memory(400 * size**2, self.tracks.times.device, what, remedy)
-        summer = Summer(self.filter(estimate, resolution), PROBES / self.count, True, weights)
+        summer = Summer(
+            self.filter(estimate, resolution), PROBES / self.count, informative, weights
+        )
         # The information only scales the steps, so a share of the data gives it well enough.
         enough = max(2000, 25 * max(len(f.theta) for f in estimate.model.functions()))
         stride = min(int(self.count * recorded * size**2 / CURVATURE_WORK), self.count // enough)
-        if stride < 2 or self.prior or weights is not None:
-            total, probes = self._total(summer)
+        if stride < 2 or self.prior or weights is not None or not informative:
+            total = self._total(summer)
         else:
-            total, probes = self._total(replace(summer, informative=False))
+            total = self._total(replace(summer, informative=False))
             total = total._replace(curvature=self._sampled_curvature(summer, 1 / stride))
 
-        lost = self._values - float(total.sizes[0].sum())
+        lost, probes = self._values - float(total.sizes[0].sum()), torch.cat(total.probes, dim=1)
         counts, sizes = total.sizes[0].clamp_min(1), total.sizes[1]
         levels = total.squares[:recorded] / counts
         second = total.squares[recorded:] / lower_triangle(counts.minimum(counts[:, None]))
@@ -152,7 +155,7 @@ class Likelihood:
     def score(self, estimate: Estimate, resolution: Resolution) -> Tensor:
         """The gradient alone, for each kind of equation: (2, parameters)."""
         summer = Summer(self.filter(estimate, resolution), 0, informative=bool(self.prior))
-        return self._total(summer)[0].gradient
+        return self._total(summer).gradient
 
     def _sampled_curvature(self, summer: Summer, share: float) -> Tensor:
         """The remotest rows are all taken, since terms of high degree are felt nowhere else. With a
@@ -161,8 +164,8 @@ class Likelihood:
         limit = remoteness[:: 1 + len(remoteness) // 100_000].quantile(1 - share / 2)
         remote = remoteness > limit
         others = ~remote & scattered(self.windows.begin, share)
-        curvature = self._among(others)._total(summer)[0].curvature * (~remote).sum() / others.sum()
-        return curvature + (self._among(remote)._total(summer)[0].curvature if remote.any() else 0)
+        curvature = self._among(others)._total(summer).curvature * (~remote).sum() / others.sum()
+        return curvature + (self._among(remote)._total(summer).curvature if remote.any() else 0)
 
     @functools.cached_property
     def _remoteness(self) -> Tensor:
@@ -176,15 +179,11 @@ class Likelihood:
         some.windows = self.windows.among(chosen)
         return some
 
-    def _total(self, summer: Summer) -> tuple[Sums, Tensor]:
+    def _total(self, summer: Summer) -> Sums:
         estimate = summer.filter.estimate
         d, size = estimate.model.structure.dimension, len(estimate.theta())
         values = d * (d + 3) // 2 * ((size if summer.informative else d * d // 2) + 8)
-        parts = self.map(summer, values)
-        total = Sums(
-            *(sum(terms[1:], terms[0]) for terms in zip(*(s for s, _ in parts), strict=True))
-        )
-        return total, torch.cat([probes for _, probes in parts], dim=1)
+        return Sums(*parallel_sum(summer, self.chunks(values), self.tracks.times.device))
 
 
 def _prior(tracks: Tracks, hidden: bool, noise: Tensor) -> tuple[Tensor, Tensor]:

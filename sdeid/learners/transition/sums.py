@@ -24,22 +24,22 @@ class Sums(NamedTuple):
     squares: Tensor  # of each equation's whitened residual
     sizes: Tensor  # (2, recorded): Σ 1 and Σ |v|
     surprise: Tensor
+    probes: list[Tensor]  # of the kept intervals: their first points, with their durations below
 
 
 @dataclass(frozen=True)
 class Summer:
     filter: Filter
     probed: float  # the share of the intervals whose beginnings are kept
-    informative: bool = True  # whether the curvature is wanted
+    informative: bool = True  # whether the curvature is wanted; a filter's gradient needs it too
     weights: Tensor | None = None  # of the two kinds of equation, if the scatter is wanted
 
-    def __call__(self, windows: Windows) -> tuple[Sums, Tensor]:
-        """Also return the kept intervals: their first points, with their durations below."""
+    def __call__(self, windows: Windows) -> Sums:
         estimate, recorded = self.filter.estimate, len(self.filter.tracks.states)
-        theta, probes = estimate.theta(), []
+        theta = estimate.theta()
         size, wanted = len(theta), len(theta) * self.informative
         shapes = (2, size), (2, wanted, wanted), (wanted, wanted), (recorded * (recorded + 3) // 2,)
-        sums = Sums(*map(theta.new_zeros, (*shapes, (2, recorded), ())))
+        sums = Sums._make([*map(theta.new_zeros, (*shapes, (2, recorded), ())), []])
         sensitivity = Sensitivity(estimate, self.filter.prior is not None)
         beside = self._with_shorter_exposure(windows)
         # A variance's residual varies twice as much as a covariance's.
@@ -54,7 +54,7 @@ class Summer:
                     more = self._by_exposure(step, next(beside))
                     by_mean, by_covariance = map(_appended, (by_mean, by_covariance), more)
                 self._add(sums, residuals, (by_mean, by_covariance.mul_(halves[:, None])))
-            else:
+            elif not self.filter.prior:
                 sums.gradient.sub_(sensitivity.pulled(step, (whitened, residuals[1] * halves)))
             present = step.seen * step.counted
             sums.squares.add_(torch.cat(residuals).square_().sum(1))
@@ -63,10 +63,10 @@ class Summer:
             )
             sums.surprise.add_(step.surprise().sum())
             chosen = (step.counted & scattered(step.rows, self.probed)).nonzero()[:, 0]
-            probes.append(
+            sums.probes.append(
                 torch.cat([v[:, chosen] for v in (step.mean, step.inputs, step.duration[None])])
             )
-        return sums, torch.cat(probes, dim=1)
+        return sums
 
     def _add(self, sums: Sums, residuals: Pair, responses: Pair) -> None:
         drift = sum(len(f.theta) for f in self.filter.estimate.model.drift_functions)
