@@ -21,6 +21,7 @@ from sdeid.models.fitted import FittedSDE
 
 MOST_ROWS = 200_000
 REFIT_ROWS = 20_000
+REFIT_PARAMETERS = 1500  # beyond which the refits would take far longer than the fit
 HELD_OUT = 5  # one part in so many
 BINS = 24
 
@@ -63,7 +64,7 @@ class Appraisal:
         resolution = Resolution(tracks.changes().square().nanmean(1), floor)
         few = Likelihood(tracks.some(2000), estimate, resolution.usual)
         for _ in range(2):  # the innovations' size sets the step, which changes their size
-            point = few.at(estimate, resolution)
+            point = few.at(estimate, resolution, informative=False)
             resolution = point.resolution.suited_to(
                 estimate, *point.probes, min(tracks.observations, REFIT_ROWS)
             )
@@ -98,7 +99,7 @@ class Appraisal:
         try:
             refit = propose(self._point(train, self.resolution), 0).estimate
             return replace(self, estimate=refit, likelihood=self.likelihood.on(test)).gain(train)
-        except SdeidError:  # there are too few rows to spare any
+        except SdeidError:  # there are too few rows to spare any, or too many parameters
             return None
 
     def gain(self, train: Tracks | None = None) -> float:
@@ -151,4 +152,6 @@ class Appraisal:
         return Profile(cells.centres[variable], values, band, observed, cells.errors[reported])
 
     def _point(self, tracks: Tracks, resolution: Resolution) -> Point:
+        if len(self.estimate.theta()) > REFIT_PARAMETERS:
+            raise SdeidError(f"A model is refitted only up to {REFIT_PARAMETERS} parameters.")
         return self.likelihood.on(tracks).at(self.estimate, resolution)

@@ -151,7 +151,7 @@ def _lags(appraisal: Appraisal) -> list[Lag]:
         ):
             try:
                 lags.append(appraisal.lag(stride))
-            except SdeidError:  # the tracks are too short for it
+            except SdeidError:  # the tracks are too short for it, or the model too large
                 break
     return lags
 

@@ -55,7 +55,7 @@ def _draw_refits(panel: Axes, lags: list[Lag]) -> None:
     panel.set_xticks(places, [f"1 in {lag.stride}" if lag.stride > 1 else "all" for lag in lags])
     panel.set(
         title="Does the step matter?",
-        xlabel="rows used" + " (cannot thin)" * (len(lags) == 1),
+        xlabel="rows used" + {0: " (cannot refit)", 1: " (cannot thin)"}.get(len(lags), ""),
         ylabel="refit / model",
-        xlim=(-0.5, len(lags) - 0.5),
+        xlim=(-0.5, max(1, len(lags)) - 0.5),
     )
