@@ -195,3 +195,10 @@ def test_a_formula_that_is_slightly_wrong_is_not_taken_for_blur():
     )
     assert sde.summary["exposure"] == 0
     assert "form" in sde.summary["problems"]
+
+
+def test_a_run_of_one_wild_value_is_dropped_like_a_single_one():
+    _, table, _ = recorded("ou", tracks=2)
+    rows = [0, 1, 500, 501, 502, 900, 2000, 2001]
+    coded = table.assign(x=table.x.where(~table.index.isin(rows), -999))
+    assert str(sdeid.fit(coded)) == str(sdeid.fit(table.drop(rows)))

@@ -1,6 +1,7 @@
-"""Single wild values, such as a tracker's glitch or a misplaced decimal point."""
+"""Wild values, such as a tracker's glitch, a misplaced decimal point or a code like −999."""
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from sdeid.data.tracks import Tracks
@@ -11,7 +12,7 @@ FEWEST_STEPS = 100
 
 
 def without_spikes(tracks: Tracks) -> tuple[Tracks, int]:
-    """Drop each row that leaps far out and straight back. Return how many there were too.
+    """Drop and count each row, or run of equal rows, that leaps far out and straight back.
 
     No diffusion does that, and one such row would decide the highest power in a fit.
     """
@@ -19,19 +20,28 @@ def without_spikes(tracks: Tracks) -> tuple[Tracks, int]:
         return tracks, 0
     within, usual = ~tracks.first[1:], tracks.steps.median()
     gaps = (tracks.times.diff() / usual).clamp_min(1).sqrt()
-    wild, last = torch.zeros_like(tracks.first), tracks.first.roll(-1)
+    wild = torch.zeros_like(tracks.first)
     for values in tracks.states:
         steps = (values.diff() / gaps).where(within, 0).nan_to_num_(0)
-        sizes = steps.abs()
-        some = sizes[:: 1 + len(sizes) // 100_000]
-        large = sizes > WILD * some[some > 0].nanquantile(0.95) if some.any() else sizes < 0
-        # At the end of a track there is only one leap to see.
-        before, after = pad(steps, (1, 0)), pad(steps, (0, 1))
-        both = (pad(large, (1, 0)) | tracks.first) & (pad(large, (0, 1)) | last)
-        rows = (both & (before * after <= 0) & (before != after)).nonzero()[:, 0]
-        around = sizes[(rows[:, None] + rows.new_tensor([-3, -2, 1, 2])).clamp(0, len(sizes) - 1)]
-        wild[rows[(before - after)[rows].abs() > 2 * LONE * around.median(1).values]] = True
+        some = steps[:: 1 + len(steps) // 100_000].abs()
+        if not some.any():
+            continue
+        heads = tracks.first | pad(values.diff() != 0, (1, 0))  # of the runs
+        steps, limit = steps[heads[1:]], WILD * some[some > 0].nanquantile(0.95)
+        wild |= _lone_leaps(steps, tracks.first[heads], limit)[heads.cumsum(0) - 1]
     if not wild.any():
         return tracks, 0
     kept = (~wild).nonzero()[:, 0]
     return tracks.among(kept, tracks.first[kept]), int(wild.sum())
+
+
+def _lone_leaps(steps: Tensor, first: Tensor, limit: Tensor) -> Tensor:
+    """Whether each value is reached and left by opposite steps past the limit, amid calm ones."""
+    sizes, before, after = steps.abs(), pad(steps, (1, 0)), pad(steps, (0, 1))
+    # At the end of a track there is only one leap to see.
+    both = (pad(sizes > limit, (1, 0)) | first) & (pad(sizes > limit, (0, 1)) | first.roll(-1))
+    rows = (both & (before * after <= 0) & (before != after)).nonzero()[:, 0]
+    around = sizes[(rows[:, None] + rows.new_tensor([-3, -2, 1, 2])).clamp(0, len(sizes) - 1)]
+    lone = torch.zeros_like(first)
+    lone[rows] = (before - after)[rows].abs() > 2 * LONE * around.median(1).values
+    return lone
