@@ -235,6 +235,11 @@ def test_a_single_column(saved, header, mark):
         ([f"{1.1**k},{x}" for k, x in enumerate(walk(30))], {}, "columns.time=0"),
         (["x y", *(f"{x} {-x}" for x in walk(30)), "1.5"], {}, "Line 32"),
         ([" ".join(map(str, row)) for row in walk(30, 12)], {}, "layout=rows"),
+        (
+            ["Flask A,Flask B,Flask C", *(",".join(map(str, row)) for row in walk(30, 3))],
+            {},
+            "layout=columns",
+        ),
         ([f"{k // 10},{x}" for k, x in enumerate(walk(30))], {}, "columns.track=0"),
         (["x\ty", *(f"1,{k + 100}\t{k % 7}" for k in range(30))], {}, "decimals or thousands"),
     ],

@@ -31,6 +31,7 @@ UNNAMED = "Unnamed: 0"  # what pandas calls a first column with an empty heading
 INDEX = r"unnamed \d+|index|level \d"
 TRACK = rf"({_TRACK}){_NUMBERED}|id"
 ONE_TRACK = rf"({_TRACK}) ?\d+"
+REPLICATE = r"([^\W\d]{3,})(?: ?\d+| [a-t])"  # "Flask A", but neither "x1" nor "Position X"
 ROLE = f"{TIME}|{TIME_UNIT}|{COUNTER}|{TRACK}"
 POSITION = r"(position |pos |centroid )?[xyz]"
 TRACKER_EXTRA = "mass|size|ecc|signal|raw mass|ep|quality|radius|visibility|area|position x"
@@ -44,6 +45,12 @@ def words(heading: str) -> str:
 
 def means(heading: str, pattern: str) -> bool:
     return bool(re.fullmatch(pattern, words(heading)))
+
+
+def are_replicates(names: list[str]) -> bool:
+    """Whether three or more headings are all one word, and a number or a letter."""
+    stems = {match and match[1] for match in (re.fullmatch(REPLICATE, words(n)) for n in names)}
+    return len(names) > 2 and len(stems) == 1 and None not in stems
 
 
 def is_unit(cell: str) -> bool:

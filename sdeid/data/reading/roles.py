@@ -128,6 +128,7 @@ def _refuse_doubtful(
     is_unnamed = not any(headings.words(c.heading).strip("0123456789 ") for c in states)
     is_wide = len(states) > _MAX_UNNAMED_STATES and is_unnamed
     named_as_tracks = sum(headings.means(c.heading, headings.ONE_TRACK) for c in states) > 1
+    named_as_tracks |= headings.are_replicates([c.heading for c in states])
     if (is_wide or named_as_tracks) and table.layout is None and not has_tracks:
         raise SdeidError(
             f"Cannot tell the layout of {table.name} ({len(table):,} × {len(table.columns):,}). "
