@@ -121,5 +121,9 @@ class Comparison:
                 name = self.true.structure.variables[j]
                 panel.set(xlabel=name, ylabel=labels[k][j], ylim=(low - margin, high + margin))
                 panel.locator_params(nbins=5)
+        if len(names := self.true.structure.variables) > 1:
+            start = self.view.start.clamp(*self.true.box).tolist()
+            place = ", ".join(f"{name} = {x:.3g}" for name, x in zip(names, start, strict=True))
+            figure.supxlabel(style.wrapped(f"Cuts through {place}", 2 * style.LINE))
         style.legend(figure)
         return figure

@@ -38,7 +38,7 @@ def loss_figure(stages: list[str], losses: list[float]) -> Figure:
 def sampling_figure(true: SDE, trace: Trace) -> Figure:
     """The error by round; the starts on the drift field; the cumulative residual.
 
-    The maps show the first two variables, with any others at the domain's centre.
+    The maps show the first two variables.
     """
     figure, ((errors, field, summed),) = style.panels(1, 3, widen=1.15)
     counts = [row["n_starts"] for row in trace.rounds]
@@ -62,7 +62,12 @@ def sampling_figure(true: SDE, trace: Trace) -> Figure:
     field.quiver(*mesh, drift[0], drift[1] if len(drift) > 1 else 0 * drift[0], color="0.6")
     dots = field.scatter(*trace.starts[:2], c=order, s=12, clip_on=False)
     figure.colorbar(dots, ax=field, label="order picked")
-    dots = summed.scatter(*trace.candidates[:2], c=trace.cumulative, s=22, marker="s", cmap="magma")
+    if len(names) == 2:
+        dots = summed.scatter(*trace.candidates, c=trace.cumulative, s=22, marker="s", cmap="magma")
+    else:
+        dots = summed.hexbin(*trace.candidates[:2], trace.cumulative, gridsize=12, cmap="magma")
+        field.set_title("other variables at the centre")
+        summed.set_title("mean over the other variables")
     figure.colorbar(dots, ax=summed, label="cumulative residual")
     for panel in (field, summed):
         panel.set(xlabel=names[0], ylabel=names[1])

@@ -35,7 +35,7 @@ def long_run_figure(
         for name, curves in correlations.items():
             memory.plot(lags, curves[j], **LOOKS[name])
         memory.axhline(0, **style.GUIDE)
-        memory.set(xlabel=f"lag{unit}", ylabel=f"autocorrelation of {names[j]}")
+        memory.set(xlabel=f"lag{unit}", ylabel=f"autocorrelation of {structure.states[j]}")
     if replica.lost:
         figure.supxlabel(f"{replica.lost:.1%} of the simulated paths ran far beyond the data.")
     style.legend(figure)

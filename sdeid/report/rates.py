@@ -29,13 +29,17 @@ def rates_figure(appraisal: Appraisal, names: list[str]) -> Figure:
         entries += [(len(free) + k, state, "noise G")] * noisy
         for panel, (rate, j, quantity) in zip(row, entries, strict=True):
             _draw_profile(panel, appraisal, profiles[j], rate, j)
-            panel.set(xlabel=names[j], ylabel=f"{mean}{quantity} of {names[state]}")
+            panel.set(
+                xlabel=names[j], ylabel=f"{mean}{quantity} of {model.structure.states[state]}"
+            )
         # On a scale of its own, a mean that is all but zero would look wild.
         drifts = row[: columns - noisy]
         limits = np.array([panel.get_ylim() for panel in drifts])
         for panel in drifts:
             panel.set_ylim(limits.min(), limits.max())
             panel.axhline(0, **style.GUIDE)
+    if len(shown) < len(free):
+        figure.supxlabel(f"The first {len(shown)} of {len(free)} states.")
     style.legend(figure)
     return figure
 
