@@ -58,16 +58,18 @@ class Diagnostics:
         fine = FITS + " With so few rows, the checks can tell little." * (whitened.shape[1] < FEW)
         if telling.any():
             problems = {
+                "form": _form(appraisal),
                 "jumps": _jumps(appraisal, whitened, seed),
                 "memory": _memory(correlations[telling], torch.stack(scores, dim=1)[telling]),
                 "lag": _unstable(lags),
                 "changing": _changing(periods),
-                "form": _form(appraisal),
             } | problems
         else:
             problems, fine = {}, "The model fits, and the data are all but free of noise."
         problems = {name: text for name, text in problems.items() if text}
         verdict = " ".join(["The model does not fit in full.", *problems.values()])
+        if "form" in problems and {"memory", "lag", "changing"} & set(problems):
+            verdict += " A wrong form can cause the other signs, so mend it first."
         return cls(
             whitened, correlations, lags, periods.levels, problems, verdict if problems else fine
         )
@@ -162,9 +164,11 @@ def _unstable(lags: list[Lag]) -> str:
         changes = (lag.ratios - lags[0].ratios).abs()
         for name, ratio, change, error in zip(("drift", "G"), ratios, changes, errors, strict=True):
             if change > max(0.1, 3.5 * error):
+                # The refit is one linear step, so it can overshoot zero.
+                size = f"{ratio:.2f} times as large" if ratio > 0.05 else "far smaller"
                 return (
                     f"The fit depends on the lag: with one row in {lag.stride}, the {name} is "
-                    f"{ratio:.2f} times as large. It is no diffusion at the shortest steps."
+                    f"{size}. It is no diffusion at the shortest steps."
                 )
     return ""
 

@@ -159,6 +159,12 @@ class Formulas:
             words = set(formulas.NAME.findall(str(part)))
             if not words & set(names) and (strays := [w for w in words if w.lower() in likely]):
                 raise unknown("state in the model's formulas", min(strays), structure.variables)
+        words = set(formulas.NAME.findall(str(self.drift)))
+        if not words & set(names) and len(words & set(constants)) > structure.dimension:
+            raise SdeidError(
+                "model.drift names no state, so the data cannot tell its constants apart. "
+                f"Write it in {', '.join(structure.variables)}."
+            )
         if "v" in constants and structure.dimension == 1:
             log.warning("v is fitted as a constant. If it is the velocity, add order=2.")
         if len(constants) > MAX_CONSTANTS:

@@ -1,14 +1,18 @@
 """`sdeid.fit`: what `data=` does, from Python."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from sdeid.analysis.appraisal import Appraisal
 from sdeid.analysis.diagnostics import Diagnostics
-from sdeid.errors import SdeidError
+from sdeid.errors import SdeidError, unknown
 from sdeid.models.fitted import FittedSDE
+from sdeid.models.formula import Formulas
+from sdeid.models.mlp import MLP
+from sdeid.models.smooth import Smooth
+from sdeid.models.sparse import Sparse
 from sdeid.runner.identify import fit_measurements
 from sdeid.runner.measurements import Measurements, Source
 from sdeid.runner.options import read_option
@@ -18,6 +22,9 @@ from sdeid.runner.schema import Choices, given
 
 def fit(source: Source, settings: dict[str, Any], model_keys: dict[str, Any]) -> FittedSDE:
     """`settings` holds the learner, the model, the seed, the device and the instrument's keys."""
+    keys = {entry.name for family in (Formulas, Sparse, Smooth, MLP) for entry in fields(family)}
+    if strays := set(model_keys) - keys:
+        raise unknown("keyword", min(strays), {*keys, *settings, *vars(source)})
     if isinstance(source.hamiltonian, str):
         model_keys = model_keys | {"hamiltonian": source.hamiltonian}
         source = replace(source, hamiltonian=True)

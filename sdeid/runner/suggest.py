@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sdeid.data.design import Design
-from sdeid.errors import SdeidError, require_count
+from sdeid.errors import SdeidError, require_count, unknown
 from sdeid.learners.equations import Progress
 from sdeid.models.build import bounding_box
 from sdeid.runner.identify import data_metrics, distinct_starts, fit_measurements
@@ -45,6 +45,8 @@ def suggest(
 ) -> dict[str, Any]:
     ranges = (config.system["domain"] if subject else {}) | (config.domain or {})
     variables, seen = data.structure.variables, torch.cat([data.tracks.states, data.tracks.inputs])
+    if strays := set(ranges) - {*variables, *data.structure.with_velocities().variables}:
+        raise unknown("variable in domain", min(strays), variables)
     spans = dict(zip(variables, bounding_box(seen).T.tolist(), strict=True))
     domain = read_box(spans | {k: v for k, v in ranges.items() if k in spans}, variables, "domain")
     with record.stage("fit"):

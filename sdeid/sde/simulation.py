@@ -125,5 +125,6 @@ class Simulator:
             raise SdeidError(
                 f"The simulation diverged, or left the formulas' range, by t = "
                 f"{times[int(sound.int().argmin())]:.3g}. Check the formulas and the domain, "
-                f"shorten the time, or set simulation.step below {self.step:.3g}."
+                f"shorten the time, or set simulation.step (in Python, step=) below "
+                f"{self.step:.3g}. A fitted model may also throw out paths beyond its data."
             )
