@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.linalg
+import scipy.signal
 import torch
 from helpers import recorded, system
 
@@ -178,3 +179,20 @@ def test_the_information_of_a_sample_holds_for_terms_felt_only_in_the_tails(monk
     sampled = information()
     assert not sampled.equal(whole)
     assert scipy.linalg.eigvalsh(sampled, whole) == pytest.approx(1, abs=0.1)
+
+
+def test_a_state_far_from_zero_does_not_stand_in_for_another_ones_constant():
+    for seed in range(12):
+        kicks = np.random.default_rng(seed).normal(size=(2, 3000))
+        x, y = scipy.signal.lfilter([1], [1, -0.9], kicks) + np.array([[4.0], [20.0]])
+        chosen = terms(sdeid.fit(pd.DataFrame({"x": x, "y": y}), dt=0.1))
+        assert not [term for side, term in chosen if side == "f[x]" and "y" in term]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [({"drfit": "x"}, "mean 'drift'"), ({"drift": "k*(m - c)"}, "no state")],
+)
+def test_a_slip_in_a_keyword_or_a_state_is_named(keywords, message):
+    with pytest.raises(sdeid.SdeidError, match=message):
+        sdeid.fit(recorded("ou", tracks=1)[1], **keywords)

@@ -24,6 +24,7 @@ FALSE_TERM = 0.02  # the chance that noise alone earns any term its place
 LOYALTY = 0.5  # a chosen term's discount, which keeps the choice from flickering
 MINOR = 0.03  # a share of all that could still be gained
 UNIT_ROOT = 9.2  # the χ² of that pair which a random walk passes one time in twenty
+STAND_IN = 4.0  # more for a coupling to a nearly constant variable; it must win by three errors
 RIDGE = 1e-12
 
 
@@ -146,14 +147,28 @@ def prices(point: Point) -> Tensor:
     chance = statistics.NormalDist().inv_cdf(FALSE_TERM / 2 / max(1, candidates)) ** 2 / 2
     result = torch.full_like(theta, max(chance, math.log(point.count) / 2))
     variances = model.reported_rows[len(model.structure.unknown) :]
+    states = [model.structure.states[j] for j in model.structure.unknown]
+    owners = dict(zip(model.reported_rows, 2 * states, strict=False))
     for row, (f, span) in enumerate(zip(model.functions(), point.estimate.spans(), strict=True)):
         if isinstance(f, Terms):
             result[span] += (theta.new_tensor(f.degrees()) - 1) / 2
+            if row in owners and f.library[:1] == ("1",):
+                others = _nearly_constant(f, point.local.curvature[span, span]) - {owners[row]}
+                coupled = [bool(others & set(formulas.NAME.findall(term))) for term in f.library]
+                result[span] += STAND_IN * theta.new_tensor(coupled)
             if row in variances and f.library[:1] == ("1",):
                 result[span][0] -= 1  # a constant noise is the likeliest of all
                 # The quadratic underrates what is lost with the last of a state's noise.
                 result[span][0].clamp_max_(point.count / 20 / point.dispersions[1])
     return result
+
+
+def _nearly_constant(terms: Terms, curvature: Tensor) -> set[str]:
+    """The variables whose mean is over three deviations from zero. Any term would fit about as well
+    with one of them as a factor, and so better one time in two."""
+    likeness = (curvature[0].square() / (curvature[0, 0] * curvature.diagonal())).tolist()
+    pairs = zip(terms.library, likeness, strict=True)
+    return {term for term, share in pairs if term in terms.variables and share > 0.9}
 
 
 def inverse(matrix: Tensor) -> Tensor:
