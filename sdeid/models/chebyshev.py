@@ -25,6 +25,11 @@ def pure_powers(variables: int, degree: int) -> Exponents:
     return tuple(tuple(k * (i == j) for i in axes) for k in range(1, degree + 1) for j in axes)
 
 
+def in_order(terms: set[tuple[int, ...]]) -> Exponents:
+    """By degree."""
+    return tuple(sorted(terms, key=lambda term: (sum(term), term)))
+
+
 def with_lower_terms(terms: set[tuple[int, ...]]) -> set[tuple[int, ...]]:
     """Add every term that divides one of `terms`. Derivatives then stay within the set."""
     closed: set[tuple[int, ...]] = set()

@@ -124,7 +124,7 @@ class Series(Function):
         return replace(self._with_terms(terms), settings=torch.zeros_like(self.settings))
 
     def _with_terms(self, terms: set[tuple[int, ...]]) -> Self:
-        exponents = _in_order(terms)
+        exponents = chebyshev.in_order(terms)
         old = dict(zip(self.exponents, self.theta.tolist(), strict=True))
         theta = self.theta.new_tensor([old.get(term, 0.0) for term in exponents])
         return replace(self, exponents=exponents, theta=theta)
@@ -139,7 +139,7 @@ class Series(Function):
         degree, so none is orphaned."""
         if len(terms) <= self.max_terms:
             return terms
-        ordered = _in_order(terms)
+        ordered = chebyshev.in_order(terms)
         cost = self._traits(ordered)[:, self._signed :] @ (
             self.settings[self._signed :].cpu() + 1e-6
         )
@@ -187,10 +187,6 @@ class SharedTerms:
         else:
             values = self._matrix @ self._basis(unit)
         return values.view(-1, *points.shape[1:]).split(self._rows)
-
-
-def _in_order(terms: set[tuple[int, ...]]) -> chebyshev.Exponents:
-    return tuple(sorted(terms, key=lambda term: (sum(term), term)))
 
 
 def _traits(exponents: chebyshev.Exponents, centred: Tensor) -> Tensor:

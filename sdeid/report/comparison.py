@@ -72,11 +72,16 @@ class Comparison:
                 panel.set(title=f"H{k}: {title}", xlabel=x, ylabel=y)
         return figure
 
+    @property
+    def _crossing(self) -> Tensor:
+        """The point through which the cuts pass."""
+        return self.view.start.clamp(*self.true.box)
+
     def _cuts(self, variables: int) -> Tensor:
         """Lines across the domain along each variable, through the start: (variables, cut, n)."""
         low, high = self.true.box
         count = min(variables, style.MAX_STATES)
-        points = self.view.start.clamp(low, high)[:, None, None].repeat(1, count, 101)
+        points = self._crossing[:, None, None].repeat(1, count, 101)
         for j in range(count):
             points[j, j] = torch.linspace(low[j], high[j], 101)
         return points
@@ -122,7 +127,7 @@ class Comparison:
                 panel.set(xlabel=name, ylabel=labels[k][j], ylim=(low - margin, high + margin))
                 panel.locator_params(nbins=5)
         if len(names := self.true.structure.variables) > 1:
-            start = self.view.start.clamp(*self.true.box).tolist()
+            start = self._crossing.tolist()
             place = ", ".join(f"{name} = {x:.3g}" for name, x in zip(names, start, strict=True))
             figure.supxlabel(style.wrapped(f"Cuts through {place}", 2 * style.LINE))
         style.legend(figure)

@@ -71,11 +71,11 @@ def lack_of_fit(innovations: Innovations, structure: Structure) -> LackOfFit:
         variables, 3 if variables <= 6 else 2 if variables <= 12 else 1
     )
     pure = chebyshev.pure_powers(variables, 8)
-    terms = sorted({*chebyshev.up_to_degree(variables, degree), *pure}, key=lambda t: (sum(t), t))
+    terms = chebyshev.in_order({*chebyshev.up_to_degree(variables, degree), *pure})
     terms = terms[: max(1, count // 20)]
     knots = points[:, :: 1 + count // 2000].sort(1).values
     ranks = torch.searchsorted(knots, points.contiguous()).to(points) / knots.shape[1]
-    gram, pulls, basis = 0, 0, chebyshev.basis(tuple(terms), points.device)
+    gram, pulls, basis = 0, 0, chebyshev.basis(terms, points.device)
     for some, values in zip(ranks.split(8192, dim=1), misses.split(8192, dim=1), strict=True):
         features = basis(2 * some - 1)
         gram, pulls = gram + features @ features.T, pulls + features @ values.T  # type: ignore[assignment]
