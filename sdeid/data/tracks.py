@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,10 +15,12 @@ GOLDEN = 0.6180339887  # its multiples fall in step with no pattern
 
 @dataclass(frozen=True)
 class Tracks:
-    times: Tensor  # (n,): strictly increasing within a track
+    times: Tensor  # (n,): since `origin`, and strictly increasing within a track
     states: Tensor  # (d, n): NaN where a component is missing, but never in all of a row
     inputs: Tensor  # (inputs, n): each holds from its row until the next
     first: Tensor  # (n,): whether the row begins a track
+    ids: np.ndarray | None = None  # (tracks,): each one's name in the file, if it came from one
+    origin: float = 0.0  # on the file's own clock; kept apart so that short steps keep their digits
 
     @property
     def starts(self) -> int:
@@ -45,7 +48,9 @@ class Tracks:
         """Some rows, in order. A track begins at those marked, and wherever one began before."""
         owners = self.first.cumsum(0)[rows]
         first = first | (owners.diff(prepend=owners[:1] - 1) > 0)
-        return Tracks(self.times[rows], self.states[:, rows], self.inputs[:, rows], first)
+        ids = None if self.ids is None else self.ids[owners[first].cpu().numpy() - 1]
+        arrays = self.times[rows], self.states[:, rows], self.inputs[:, rows], first
+        return Tracks(*arrays, ids, self.origin)
 
     def some(self, count: int, stretch: int = 100) -> Tracks:
         """About so many rows, in evenly spread stretches; all of them if that saves little."""
@@ -66,7 +71,9 @@ class Tracks:
     def without_gaps(self) -> Tracks:
         """With a new track after each step that is far longer than the usual one."""
         gaps = self.times.diff(prepend=self.times[:1]) > GAP * self.steps.median()
-        return replace(self, first=self.first | gaps)
+        return self.among(torch.arange(len(gaps), device=gaps.device), gaps)
 
     def to(self, device: torch.device | str) -> Tracks:
-        return Tracks(*(values.to(device) for values in vars(self).values()))
+        arrays = self.times, self.states, self.inputs, self.first
+        times, states, inputs, first = (values.to(device) for values in arrays)
+        return Tracks(times, states, inputs, first, self.ids, self.origin)
