@@ -24,7 +24,7 @@ def judged(case, seed):
             for term, v in case.terms[side].items()
         }
         found = {(c.equation, c.term): c for c in constants(sde)}
-        row["true_terms"] = set(found) == set(truth) and all(f.written for f in sde.functions())
+        row["true_terms"] = set(found) == set(truth) and all(f.symbolic for f in sde.functions())
         # A true term that was not chosen counts as not covered.
         row["coverage"] = np.mean(
             [k in found and found[k].low <= v <= found[k].high for k, v in truth.items()]

@@ -52,10 +52,10 @@ class MidpointEquations(Equations):
 
     def mismatch(self, model):
         spread = (1e-4 * self.change.std(1)).square().diag()[..., None].expand(-1, -1, self.items)
-        return Mismatch(self.change - self.h * model.rates(self.middle), spread, 1)
+        return Mismatch(self.change - self.h * model.kramers_moyal(self.middle), spread, 1)
 
     def published_loss(self, model, items):
-        rates = model.rates(self.middle[:, items].float())
+        rates = model.kramers_moyal(self.middle[:, items].float())
         return (self.change[:, items].float() / self.h - rates).square().sum()
 """
 FILES = {

@@ -11,10 +11,10 @@ from sdeid.data.ensemble import Ensemble
 from sdeid.learners.kramers_moyal import KramersMoyal
 from sdeid.learners.likelihood import Likelihood
 from sdeid.learners.quadrature import Quadrature
-from sdeid.learners.rules import named_rule
 from sdeid.learners.shnn import SHNN
 from sdeid.learners.spinode import Spinode
 from sdeid.models.mlp import MLP
+from sdeid.sde.rules import named_rule
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def test_jacobian_matches_autograd_ito_correction_included(model, part):
     points = random_points(model.box, 12).view(-1, 4, 3)
     weights = torch.tensor([0.2, 0.5, 0.3]).double()
     expected = torch.autograd.functional.jacobian(
-        lambda theta: (model.with_theta(theta, part).rates(points, part) @ weights).T,
+        lambda theta: (model.with_theta(theta, part).kramers_moyal(points, part) @ weights).T,
         model.theta(part),
     )
     column = 0
@@ -76,8 +76,8 @@ def test_functions_on_different_boxes_each_keep_their_own():
     points = random_points(model.box, 9)
     wider = [replace(f, box=2 * f.box) for f in model.drift_functions]
     mixed = model.with_functions(wider, "drift")
-    expected = [mixed.rates(points, "drift"), model.rates(points, "noise")]
-    torch.testing.assert_close(mixed.rates(points), torch.cat(expected))
+    expected = [mixed.kramers_moyal(points, "drift"), model.kramers_moyal(points, "noise")]
+    torch.testing.assert_close(mixed.kramers_moyal(points), torch.cat(expected))
 
 
 def test_ito_correction_matches_finite_differences():

@@ -7,10 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdeid.learners.propagation import Propagator, entries_among
 from sdeid.learners.transition.blur import carry_exposed
 from sdeid.learners.transition.estimate import Instrument
 from sdeid.sde import matrices
+from sdeid.statespace.propagation import Propagator, entries_among
 
 
 def tensor(values):
@@ -36,10 +36,12 @@ def van_loan(time):
     return whole[2:, 2:].T, whole[2:, 2:].T @ whole[:2, 2:]
 
 
-@pytest.mark.parametrize("shaped", [False, True])
-def test_a_linear_system_with_degenerate_noise_has_its_exact_moments_at_any_times(shaped):
+@pytest.mark.parametrize("cumulant_closure", [False, True])
+def test_a_linear_system_with_degenerate_noise_has_its_exact_moments_at_any_times(cumulant_closure):
     times = [0.01, 0.4, 2.0]
-    end = carry(oscillator, [[1.0] * 3, [0.5] * 3], times, [1], step=0.02, shaped=shaped)
+    end = carry(
+        oscillator, [[1.0] * 3, [0.5] * 3], times, [1], step=0.02, cumulant_closure=cumulant_closure
+    )
     for k, time in enumerate(times):
         flow, covariance = van_loan(time)
         np.testing.assert_allclose(end.mean[:, k], flow @ [1, 0.5], atol=1e-7)
@@ -60,15 +62,15 @@ def test_cumulants_remove_the_gaussian_closures_bias_in_a_double_well():
     exact = scipy.linalg.expm((generator - np.diag(generator.sum(1))) * 0.5)
     variance, inner = exact @ x**2 - (exact @ x) ** 2, np.abs(x) < 1.5
 
-    def error(shaped):
+    def error(cumulant_closure):
         end = carry(
             lambda p: torch.stack([p[0] - p[0] ** 3, 0.3 + 0.2 * p[0] ** 2]),
-            [x[inner]], 0.5, [0], step=0.05, shaped=shaped,
+            [x[inner]], 0.5, [0], step=0.05, cumulant_closure=cumulant_closure,
         )  # fmt: skip
         return np.abs(end.covariance[0, 0].numpy() / variance[inner] - 1).max()
 
-    assert error(shaped=False) > 0.02
-    assert error(shaped=True) < 0.002
+    assert error(cumulant_closure=False) > 0.02
+    assert error(cumulant_closure=True) < 0.002
 
 
 def test_the_mean_over_an_exposure_of_brownian_motion_has_berglunds_variance():
@@ -106,5 +108,7 @@ def test_a_noise_along_one_axis_and_a_curved_drift_give_no_blow_up():
         return torch.stack([-2 * q + 0.01 * q**3, 2 * p, 0.09 * q**2, -0.09 * p * q, 0.09 * p**2])
 
     starts = [[3.0] * 41, np.linspace(-0.5, 0.5, 41)]
-    coarse, fine = (carry(rates, starts, 0.25, [0, 1], step=h, shaped=True) for h in (0.25, 0.01))
+    coarse, fine = (
+        carry(rates, starts, 0.25, [0, 1], step=h, cumulant_closure=True) for h in (0.25, 0.01)
+    )
     np.testing.assert_allclose(coarse.covariance, fine.covariance, atol=0.004)

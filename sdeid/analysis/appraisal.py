@@ -119,7 +119,7 @@ class Appraisal:
         point = self._point(self.tracks.thinned(stride).some(REFIT_ROWS), coarse)
         proposal, d = propose(point, 0), len(model.structure.unknown)
         points = self.visited[:, :: 1 + self.visited.shape[1] // 500]
-        values = model.rates(points)[model.reported_rows]
+        values = model.kramers_moyal(points)[model.reported_rows]
         slopes = model.sensitivities(points[..., None], points.new_ones(1))
         weights = torch.cat([values[:d], torch.ones_like(values[d:])])
         weights /= (weights * values).sum(1, keepdim=True).clamp_min(1e-300)
@@ -141,7 +141,7 @@ class Appraisal:
         order = points[variable, : len(rows) // bins * bins].argsort().view(bins, -1)
         cells: Cells = pooled(self.innovations, rows, points, order)
         some, reported = points[:, order[:, :: 1 + order.shape[1] // 200]], model.reported_rows
-        values, size = model.rates(some)[reported].mean(2), some.shape[2]
+        values, size = model.kramers_moyal(some)[reported].mean(2), some.shape[2]
         slopes = model.sensitivities(some, some.new_ones(size) / size)
         band = (
             0 * values

@@ -27,7 +27,7 @@ class Checked:
 
     equations: Equations
     model: FittedSDE
-    freedom: float
+    effective_dof: float
     mismatch: Mismatch
 
     @functools.cached_property
@@ -96,7 +96,10 @@ class Checked:
 
         def criterion(fit: Checked, judge: Regression) -> float:
             terms = zip(judge.counts, judge.chi_squared(fit.mismatch.residuals), strict=True)
-            return sum(count * math.log(miss + 1e-300) for count, miss in terms) + 2 * fit.freedom
+            return (
+                sum(count * math.log(miss + 1e-300) for count, miss in terms)
+                + 2 * fit.effective_dof
+            )
 
         judges = (self._judge, other._judge)
         return sum(criterion(self, judge) - criterion(other, judge) for judge in judges) < 0

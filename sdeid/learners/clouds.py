@@ -4,6 +4,8 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
+from sdeid.sde.sigma_points import cubature_points
+
 
 def principal_points(mean: Tensor, covariance: Tensor, axes: int) -> Tensor:
     """Equally weighted points, (d, ..., 2·axes), with the cloud's mean and its covariance along
@@ -12,9 +14,9 @@ def principal_points(mean: Tensor, covariance: Tensor, axes: int) -> Tensor:
     # Correlations, so that which axes are widest does not depend on units.
     unit = matrices.diagonal(dim1=-2, dim2=-1).sqrt()[..., None].clamp_min(1e-150)
     values, vectors = torch.linalg.eigh((matrices / unit / unit.mT).cpu())
-    arms = (vectors * (axes * values.clamp_min(0)).sqrt()[..., None, :])[..., -axes:]
-    arms = (arms.to(unit) * unit).movedim(-2, 0)
-    return mean[..., None] + torch.cat([arms, -arms], dim=-1)
+    root = (vectors * values.clamp_min(0).sqrt()[..., None, :])[..., -axes:]
+    root = (root.to(unit) * unit).movedim((-2, -1), (0, 1))
+    return cubature_points(mean, root).movedim(1, -1).contiguous()
 
 
 def neighbours(centres: Tensor, count: int) -> Tensor:

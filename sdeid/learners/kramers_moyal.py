@@ -11,9 +11,9 @@ from sdeid.data.moments import moments
 from sdeid.learners.base import ShortStepLearner
 from sdeid.learners.equations import Equations, Mismatch
 from sdeid.learners.quadrature import QuadratureEquations, require_paths
-from sdeid.learners.rules import Rule
 from sdeid.models.fitted import FittedSDE
 from sdeid.sde.matrices import lower_triangle, outer
+from sdeid.sde.rules import Rule
 from sdeid.sde.structure import Structure
 
 PATHS = 500

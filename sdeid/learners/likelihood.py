@@ -81,7 +81,9 @@ class _Equations(Equations):
         return size, size
 
     def mismatch(self, model: FittedSDE) -> Mismatch:
-        drift, noise = (self._h * model.rates(self._at, part) for part in ("drift", "noise"))
+        drift, noise = (
+            self._h * model.kramers_moyal(self._at, part) for part in ("drift", "noise")
+        )
         mean = self._mean - drift
         second = self._covariance + outer(mean[:, None])
         usual = second.mean(2).diagonal()

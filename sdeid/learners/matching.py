@@ -91,7 +91,7 @@ class _Matcher:
             miss = noise.misses(found.model)[0] / current.expected(current.rough)[1]
             lowest = current.misfits(current.rough)[1] if attempt else lowest
             if miss < 1.02 * lowest:
-                found = Solution(found.model, found.freedom + current.freedom)
+                found = Solution(found.model, found.effective_dof + current.effective_dof)
                 if current.model.drift_functions[0].linear:
                     # The drift was bent to make up for the Itô correction; it is cheap to redo.
                     around = Checked(
@@ -119,7 +119,7 @@ class _Matcher:
             misses = regression.chi_squared(current.mismatch.residuals)
             sets = zip(regression.chi_squared(moved), misses, regression.counts, strict=True)
             shift = sum(count * move / (miss + 1e-300) for move, miss, count in sets)
-            if finishing and shift < current.freedom:  # less than the fit's sampling error
+            if finishing and shift < current.effective_dof:  # less than the fit's sampling error
                 break
             slowing = current.misfit < 1.5 or current.misfit > 0.8 * previous.misfit
             finishing = finishing or slowing or remaining <= 2
@@ -137,7 +137,10 @@ class _Matcher:
         wide = model.with_functions([f.widened() for f in model.drift_functions], "drift")
         drift = regression.only("drift")
         solution = solve(drift, wide, self.optimizer)
-        if drift.misses(solution.model)[0] + 4 * solution.freedom > 0.9 * drift.misses(model)[0]:
+        if (
+            drift.misses(solution.model)[0] + 4 * solution.effective_dof
+            > 0.9 * drift.misses(model)[0]
+        ):
             return current
         finer = self.refine(self.check(solution, "drift"), MAX_PASSES)
         return finer if finer.beats(current) else current
@@ -161,7 +164,7 @@ class _Matcher:
         drift = solve(regression.only("drift"), noise.model, at_most(15), 1 if finishing else 4)
         blocks = [part.covariance for part in (drift, noise) if part.covariance is not None]
         model = replace(drift.model, posterior=torch.block_diag(*blocks))
-        return Solution(model, drift.freedom + noise.freedom)
+        return Solution(model, drift.effective_dof + noise.effective_dof)
 
     def _new_drift(self, family: Family, around: Checked) -> Checked:
         functions = self.equations.new_model(family, self.generator).drift_functions
@@ -170,7 +173,7 @@ class _Matcher:
 
     def check(self, solution: Solution, stage: str) -> Checked:
         mismatch = self.equations.mismatch(solution.model)
-        checked = Checked(self.equations, solution.model, solution.freedom, mismatch)
+        checked = Checked(self.equations, solution.model, solution.effective_dof, mismatch)
         if self.best is None or checked.beats(self.best):
             self.best = checked
         self.report(checked.progress(stage)._replace(model=self.best.model))

@@ -21,7 +21,7 @@ FEW_VARIABLES = 4
 
 class Solution(NamedTuple):
     model: FittedSDE
-    freedom: float  # the number of parameters that the data determine
+    effective_dof: float  # the number of parameters that the data determine
     covariance: Tensor | None = None  # of those solved for
     determined: Tensor | None = None  # how far the data fix each of those
 
@@ -42,10 +42,10 @@ def _alternate(
 ) -> Solution:
     """Alternate three steps until the evidence stops rising: minimise the penalised loss; tune
     the penalty; let each function grow where the data could determine more."""
-    part, counts, freedom, best = regression.part, regression.counts, 0.0, math.inf
+    part, counts, effective_dof, best = regression.part, regression.counts, 0.0, math.inf
     nothing = regression.chi_squared(torch.cat(regression.targets))
     for remaining in reversed(range(max(rounds, 1))):
-        left = max(0.1, 1 - freedom / sum(counts))  # a fit absorbs the rest of the residuals
+        left = max(0.1, 1 - effective_dof / sum(counts))  # a fit absorbs the rest of the residuals
         problem, levels = _levelled(regression, model, nothing, left)
         functions = model.functions(part)
         prior, linear = joint_prior(functions), all(function.linear for function in functions)
@@ -60,8 +60,11 @@ def _alternate(
             prior, posterior = _tune(prior, local, theta, reconsider=linear and best == math.inf)
         else:
             prior, posterior = evidence.tune(prior, local, theta, 0)
-        freedom = float(posterior.determined.sum())
-        if isinstance(problem, _Linear) or problem.loss(posterior.mean) < local.loss + freedom:
+        effective_dof = float(posterior.determined.sum())
+        if (
+            isinstance(problem, _Linear)
+            or problem.loss(posterior.mean) < local.loss + effective_dof
+        ):
             theta = posterior.mean  # the step to the new prior's minimum holds up
         tuned = _with_values(functions, theta, prior.settings)
         model = model.with_functions(tuned, part)
@@ -78,7 +81,7 @@ def _alternate(
         if steady and linear and grown == tuned:
             break
         model, best = model.with_functions(grown, part), cost
-    return Solution(model, freedom, posterior.covariance.cpu(), posterior.determined)
+    return Solution(model, effective_dof, posterior.covariance.cpu(), posterior.determined)
 
 
 def _levelled(
@@ -167,7 +170,7 @@ def _row_by_row(
     if not many:
         return solve(regression, model, optimizer, rounds=0)
     covariance = torch.block_diag(*(solution.covariance for solution in solutions))
-    return Solution(model, sum(solution.freedom for solution in solutions), covariance)
+    return Solution(model, sum(solution.effective_dof for solution in solutions), covariance)
 
 
 @dataclass(frozen=True)
@@ -203,9 +206,9 @@ class _Linear:
 
 
 def joint_prior(functions: Sequence[Function]) -> evidence.Prior:
-    traits, floors = zip(*(function.traits() for function in functions), strict=True)
+    features, floors = zip(*(function.hyperprior_features() for function in functions), strict=True)
     settings = [function.settings for function in functions]
-    return evidence.Prior(torch.block_diag(*traits), torch.cat(settings), torch.cat(floors))
+    return evidence.Prior(torch.block_diag(*features), torch.cat(settings), torch.cat(floors))
 
 
 def _alike(functions: tuple[Function, ...]) -> Tensor:

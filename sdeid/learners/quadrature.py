@@ -13,7 +13,6 @@ from sdeid.errors import require_count
 from sdeid.learners import clouds
 from sdeid.learners.base import Learner
 from sdeid.learners.equations import Equations, Mismatch
-from sdeid.learners.rules import Rule, named_rule
 from sdeid.models.fitted import FittedSDE
 from sdeid.resources import chunks, parallel_map
 from sdeid.sde.integrators import rk4
@@ -26,6 +25,7 @@ from sdeid.sde.matrices import (
     product,
     symmetric,
 )
+from sdeid.sde.rules import Rule, named_rule
 from sdeid.sde.structure import Structure
 
 PATHS_FOR_A_WEIGHT = 400
@@ -145,7 +145,7 @@ class QuadratureEquations(Equations):
 
     def _path_residuals(self, model: FittedSDE, starts: slice) -> tuple[Tensor, Tensor]:
         """r on each path; and the mean of Σₙ Aₙ G(y_tₙ) over all paths, the even and the odd."""
-        sums = (model.rates(self._nodes[:, starts]) * self.weights[:, None]).sum(2)
+        sums = (model.kramers_moyal(self._nodes[:, starts]) * self.weights[:, None]).sum(2)
         drift, noise = sums.tensor_split([self.structure.dimension])
         means = [paths.mean(-1) for paths in (noise, noise[..., ::2], noise[..., 1::2])]
         return self._change[:, starts] - drift, torch.stack(means, dim=-1)
@@ -159,7 +159,9 @@ class QuadratureEquations(Equations):
         if not g.any():  # until the model has a noise, the residuals' own must do
             g = clipped_cholesky(covariance / self._horizon)[..., None, None]
             g = g.expand(-1, -1, *self.points.shape[1:])
-        kicks = model.along_noise(lambda points: model.rates(points, "drift"), self.points, g)
+        kicks = model.along_noise(
+            lambda points: model.kramers_moyal(points, "drift"), self.points, g
+        )
         return outer(kicks).mean(-1) @ self._roughness
 
     def _rule_error(self, model: FittedSDE) -> Tensor:
@@ -173,7 +175,7 @@ class QuadratureEquations(Equations):
         box = model.box.to(start)[:, :d, None]
 
         def rates(integral: Tensor) -> Tensor:
-            return model.rates(torch.cat([(start + integral[:d]).clamp(*box), inputs]))
+            return model.kramers_moyal(torch.cat([(start + integral[:d]).clamp(*box), inputs]))
 
         time, integral = 0.0, torch.zeros_like(rates(0 * start))
         rule = torch.zeros_like(integral)

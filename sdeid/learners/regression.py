@@ -69,7 +69,7 @@ class Regression:
     def predict(self, model: FittedSDE) -> Tensor:
         """The left-hand sides, (rows, groups)."""
         pieces = parallel_map(
-            lambda chunk: model.rates(chunk.points, self.part) @ self.weights,
+            lambda chunk: model.kramers_moyal(chunk.points, self.part) @ self.weights,
             self._chunks(model),
             self.points.device,
         )
@@ -89,7 +89,8 @@ class Regression:
         def of_chunk(chunk: Regression) -> tuple[Tensor, ...]:
             theta = model.theta(self.part).requires_grad_()
             predicted = (
-                model.with_theta(theta, self.part).rates(chunk.points, self.part) @ self.weights
+                model.with_theta(theta, self.part).kramers_moyal(chunk.points, self.part)
+                @ self.weights
             )
             weighted = chunk._weigh(predicted.detach() - torch.cat(chunk.targets))
             return torch.autograd.grad(predicted, theta, weighted)
@@ -110,7 +111,9 @@ class Regression:
         return torch.cat([weighed(precision, r) for r, precision in sets])
 
     def _linearise(self, model: FittedSDE) -> tuple[Tensor, Tensor, Tensor]:
-        residual = (model.rates(self.points, self.part) @ self.weights - torch.cat(self.targets)).T
+        residual = (
+            model.kramers_moyal(self.points, self.part) @ self.weights - torch.cat(self.targets)
+        ).T
         precision = residual.new_zeros(*residual.shape, residual.shape[1])
         edges = [0, *itertools.accumulate(len(target) for target in self.targets)]
         for (low, high), block in zip(itertools.pairwise(edges), self.precisions, strict=True):

@@ -58,10 +58,10 @@ class _Equations(Equations):
 
     def mismatch(self, model: FittedSDE) -> Mismatch:
         """No noise sets the weights, so a fit counts as good at 0.01% of the increments."""
-        residuals = self._change - self._h * model.rates(self._middle)
+        residuals = self._change - self._h * model.kramers_moyal(self._middle)
         spread = (1e-4 * self.sizes()[0]).square().diag()[..., None].expand(-1, -1, self.items)
         return Mismatch(residuals, spread, 1)
 
     def published_loss(self, model: FittedSDE, items: slice | Tensor) -> Tensor:
         velocity = self._change[:, items].float() / self._h
-        return (velocity - model.rates(self._middle[:, items].float())).square().sum()
+        return (velocity - model.kramers_moyal(self._middle[:, items].float())).square().sum()

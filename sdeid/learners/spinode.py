@@ -13,12 +13,12 @@ from sdeid.data.observe import Data
 from sdeid.errors import SdeidError, require_count
 from sdeid.learners.base import Learner
 from sdeid.learners.equations import Equations, Mismatch, PublishedLoss, require_clear
-from sdeid.learners.propagation import Propagator, entries_among
 from sdeid.learners.unscented import Cloud, SigmaPoints
 from sdeid.models.fitted import FittedSDE, Part
 from sdeid.resources import chunks, parallel_map
 from sdeid.sde.matrices import clipped_cholesky, lower_triangle, outer, symmetric
 from sdeid.sde.structure import Structure
+from sdeid.statespace.propagation import Propagator, entries_among
 
 PATHS = 10_000
 
@@ -116,14 +116,19 @@ class _Equations(Equations):
         d, noisy = len(m), bool(model.noise_functions)
         box, inputs = model.box[:, :d].to(m), self._inputs[:, part]
         propagator = Propagator(
-            model.rates, box, entries_among(range(d * noisy)), shaped=self._sigma.skewed
+            model.kramers_moyal,
+            box,
+            entries_among(range(d * noisy)),
+            cumulant_closure=self._sigma.skewed,
         )
         after = m + self._change_m[:, part], p + self._change_p[..., part]
         ahead = propagator.carry(m, p, inputs, dt / 2, self._thirds[0][:, part])
         back = propagator.carry(*after, inputs, -dt / 2, self._thirds[1][:, part])
         noise = torch.zeros_like(p)
         if noisy:
-            noise = symmetric(model.rates(self.points[:, part, 0], "noise").mean(-1), d) * dt
+            noise = (
+                symmetric(model.kramers_moyal(self.points[:, part, 0], "noise").mean(-1), d) * dt
+            )
         return (
             ahead.mean - m + after[0] - back.mean,
             ahead.covariance - p + after[1] - back.covariance,
@@ -138,7 +143,7 @@ class _Equations(Equations):
         """Eq. 11, with Euler's step for the flow, per unit time."""
         points, cloud = self._single(items)
         observed = (self._change_m[:, items] / self._dt[items]).float()
-        return (cloud.mean(model.rates(points, "drift")) - observed).square().sum()
+        return (cloud.mean(model.kramers_moyal(points, "drift")) - observed).square().sum()
 
     def _covariance_loss(self, model: FittedSDE, items: slice | Tensor) -> Tensor:
         """Eq. 12 likewise, with the noise term that Eq. 10 lacks."""

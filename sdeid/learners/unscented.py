@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sdeid.sde.matrices import clipped_cholesky
+from sdeid.sde.sigma_points import sigma_points
 
 MAX_SKEW = 2.0
 
@@ -53,7 +54,7 @@ class SigmaPoints:
         # The kurtosis is that of a gamma distribution with this skew.
         ahead = skew / 2 + (self.width + 0.75 * skew**2).sqrt()
         behind = ahead - skew
-        arms = torch.cat([0 * factor[:, :1], factor * ahead, -factor * behind], dim=1)
+        arms = sigma_points(0 * third, factor, torch.stack([ahead, -behind]), centre=True)
         weights = 1 / (torch.cat([ahead, behind]) * (ahead + behind).repeat(2, 1))
         weights = torch.cat([1 - weights.sum(0, keepdim=True), weights])
         return Cloud(arms.movedim(1, -1), weights.T, self.centre_weight)

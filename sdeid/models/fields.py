@@ -39,7 +39,7 @@ class FieldModel(FittedSDE):
 
     @property
     def linear_noise(self) -> bool:
-        return all(function.linear or function.written for function in self.noise_functions)
+        return all(function.linear or function.symbolic for function in self.noise_functions)
 
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
         d = len(self.structure.unknown)
@@ -57,10 +57,10 @@ class FieldModel(FittedSDE):
         return self._with_known(f, points), torch.cat([g, silent])[self._order]
 
     def ito_drift(self, points: Tensor) -> Tensor:
-        return self._with_known(self.rates(points, "drift"), points)
+        return self._with_known(self.kramers_moyal(points, "drift"), points)
 
-    def all_rates(self, points: Tensor) -> Tensor:
-        rates, d = self.rates(points), len(self.structure.unknown)
+    def kramers_moyal_of_all(self, points: Tensor) -> Tensor:
+        rates, d = self.kramers_moyal(points), len(self.structure.unknown)
         if not self.structure.known:
             return rates
         return torch.cat([self._with_known(rates[:d], points), rates[d:]])
@@ -70,16 +70,16 @@ class FieldModel(FittedSDE):
         return values
 
     def seen_by(self, kind: type[Function], points: Tensor) -> Tensor:
-        return on_circles(self.structure, points) if self.periodic and not kind.written else points
+        return on_circles(self.structure, points) if self.periodic and not kind.symbolic else points
 
-    def rates(self, points: Tensor, part: Part = "both") -> Tensor:
+    def kramers_moyal(self, points: Tensor, part: Part = "both") -> Tensor:
         if self.linear_noise or part == "drift":
             drift, noise = (() if part == other else (0,) for other in ("noise", "drift"))
             return self.linked(torch.cat(self.evaluate(points, drift, noise)), part)
         covariance = lower_triangle(outer(self._factor(points)))
         if part == "noise":
             return covariance
-        return torch.cat([self.rates(points, "drift"), covariance])
+        return torch.cat([self.kramers_moyal(points, "drift"), covariance])
 
     def jacobian(self, points: Tensor, weights: Tensor, part: Part) -> list[Block]:
         blocks, row = [], 0

@@ -54,12 +54,12 @@ class FittedSDE(SDE):
     summary: dict[str, Any] = field(default_factory=dict, kw_only=True)  # of its fit, as in JSON
 
     @abstractmethod
-    def rates(self, points: Tensor, part: Part = "both") -> Tensor:
+    def kramers_moyal(self, points: Tensor, part: Part = "both") -> Tensor:
         """The rows of the rates that belong to `part`, (rows, ...)."""
 
-    def all_rates(self, points: Tensor) -> Tensor:
+    def kramers_moyal_of_all(self, points: Tensor) -> Tensor:
         """The same with f of every state, known or not."""
-        return self.rates(points)
+        return self.kramers_moyal(points)
 
     @abstractmethod
     def jacobian(self, points: Tensor, weights: Tensor, part: Part) -> list[Block]:

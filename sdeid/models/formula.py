@@ -35,7 +35,7 @@ class Formula(Function):
     texts: tuple[str, ...]
     noises: int = 0  # the columns of g
 
-    written = True
+    symbolic = True
 
     @property
     def terms(self) -> int:

@@ -23,10 +23,10 @@ class Function(ABC):
     box: Tensor  # (2, variables): mapped to [−1, 1], so that units do not matter
     scale: Tensor  # (outputs,): multiplies the outputs, for the same reason
     theta: Tensor
-    settings: Tensor  # of the prior on theta; see `traits`
+    settings: Tensor  # of the prior on theta; see `hyperprior_features`
 
     linear: ClassVar[bool] = False  # in theta
-    written: ClassVar[bool] = False  # as a formula, which holds beyond the box too
+    symbolic: ClassVar[bool] = False  # as a formula, which holds beyond the box too
 
     @property
     def full(self) -> bool:
@@ -64,7 +64,7 @@ class Function(ABC):
         """A way to evaluate several that are kin at once."""
         return lambda points: [f.derivatives(points, orders) for f, orders in requests]
 
-    def traits(self) -> tuple[Tensor, Tensor]:
+    def hyperprior_features(self) -> tuple[Tensor, Tensor]:
         """The matrix that maps `settings` to the log prior precisions, and the least settings.
 
         A written function has no settings, and no prior.
@@ -87,7 +87,7 @@ class Function(ABC):
         Of all such copies it aims at the one that the prior favours.
         """
         function, one = self, points.new_ones(1)
-        precision = (self.traits()[0] @ self.settings).exp()
+        precision = (self.hyperprior_features()[0] @ self.settings).exp()
         for _ in range(1 if self.linear else 4):
             rows = function.sensitivity(points[..., None], orders, one)
             miss = values - function.derivatives(points, orders).T

@@ -25,7 +25,7 @@ class HamiltonianModel(FittedSDE):
     linear_noise = False
 
     def energies(self, points: Tensor) -> Tensor:
-        if all(function.written for function in self.functions()):
+        if all(function.symbolic for function in self.functions()):
             return torch.cat(self.evaluate(points, (0,), (0,)))
         # Beyond the data it is the gradient that is continued, so integrate that from the edge.
         d = self.structure.dimension
@@ -49,7 +49,7 @@ class HamiltonianModel(FittedSDE):
             columns.append(g)
         return flow(gradient), torch.stack(columns, dim=1)
 
-    def rates(self, points: Tensor, part: Part = "both") -> Tensor:
+    def kramers_moyal(self, points: Tensor, part: Part = "both") -> Tensor:
         if part == "noise":
             gradients = self.evaluate(points, noise=(1,))
             return lower_triangle(outer(flow(torch.stack(gradients, dim=1))))

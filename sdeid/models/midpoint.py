@@ -14,10 +14,10 @@ class MidpointModel(HamiltonianModel):
 
     step: float
 
-    def rates(self, points: Tensor, part: Part = "both") -> Tensor:
+    def kramers_moyal(self, points: Tensor, part: Part = "both") -> Tensor:
         return super().stratonovich(points)[0]
 
-    def all_rates(self, points: Tensor) -> Tensor:
+    def kramers_moyal_of_all(self, points: Tensor) -> Tensor:
         return self.stratonovich(points)[0]
 
     def energies(self, points: Tensor) -> Tensor:

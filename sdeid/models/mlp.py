@@ -49,11 +49,11 @@ class Network(Function):
         ]
         return torch.stack(rows, dim=1)
 
-    def traits(self) -> tuple[Tensor, Tensor]:
+    def hyperprior_features(self) -> tuple[Tensor, Tensor]:
         """One weight decay for each layer."""
         sizes = torch.tensor([(a + 1) * b for a, b in itertools.pairwise(self.widths)])
-        traits = torch.eye(len(sizes)).repeat_interleave(sizes, dim=0).to(self.theta)
-        return traits, torch.full_like(self.settings, -math.inf)
+        features = torch.eye(len(sizes)).repeat_interleave(sizes, dim=0).to(self.theta)
+        return features, torch.full_like(self.settings, -math.inf)
 
     def randomised(self, generator: torch.Generator) -> Self:
         layers = [

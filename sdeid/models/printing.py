@@ -88,7 +88,7 @@ def described(model: FittedSDE) -> str:
 
 def definition(model: FittedSDE) -> dict[str, Any] | None:
     """The keys of a system's file, if every function is written."""
-    if not all(function.written for function in model.functions()):
+    if not all(function.symbolic for function in model.functions()):
         return None
     structure, exact = model.structure, equations(model, EXACT_DIGITS)
     states, noise = structure.states, model.noise_functions

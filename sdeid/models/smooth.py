@@ -82,11 +82,11 @@ class Series(Function):
         terms = self._differentiate(terms @ weights, orders)
         return (terms * self.units(orders)[:, None, None]).permute(2, 0, 1)
 
-    def traits(self) -> tuple[Tensor, Tensor]:
-        traits = self._traits(self.exponents).to(self.theta)
+    def hyperprior_features(self) -> tuple[Tensor, Tensor]:
+        features = self._features(self.exponents).to(self.theta)
         floor = torch.zeros_like(self.settings)
         floor[: self._signed] = -math.inf
-        return traits, floor
+        return features, floor
 
     def randomised(self, generator: torch.Generator) -> Self:
         first = Smooth(self.max_terms).build(self.states, self.box, self.scale, generator)[0]
@@ -99,13 +99,13 @@ class Series(Function):
         if not used:
             return self
         # A new term needs a prior variance near that of the faintest term in use.
-        limit = float((self._traits(tuple(used)) @ self.settings.cpu()).max()) + 3
+        limit = float((self._features(tuple(used)) @ self.settings.cpu()).max()) + 3
 
         needed = chebyshev.with_lower_terms(set(used))
 
         def wanted(stride: float) -> set[tuple[int, ...]]:
             near = tuple(_beyond(used, stride))
-            likely = (self._traits(near) @ self.settings.cpu() < limit).tolist()
+            likely = (self._features(near) @ self.settings.cpu() < limit).tolist()
             terms = set(itertools.compress(near, likely)) | set(near) & set(self.exponents)
             return self._most_likely(chebyshev.with_lower_terms(terms), needed)
 
@@ -129,8 +129,8 @@ class Series(Function):
         theta = self.theta.new_tensor([old.get(term, 0.0) for term in exponents])
         return replace(self, exponents=exponents, theta=theta)
 
-    def _traits(self, exponents: chebyshev.Exponents) -> Tensor:
-        return _traits(exponents, (self.box.sum(0) == 0).cpu())
+    def _features(self, exponents: chebyshev.Exponents) -> Tensor:
+        return _features(exponents, (self.box.sum(0) == 0).cpu())
 
     def _most_likely(
         self, terms: set[tuple[int, ...]], needed: set[tuple[int, ...]]
@@ -140,7 +140,7 @@ class Series(Function):
         if len(terms) <= self.max_terms:
             return terms
         ordered = chebyshev.in_order(terms)
-        cost = self._traits(ordered)[:, self._signed :] @ (
+        cost = self._features(ordered)[:, self._signed :] @ (
             self.settings[self._signed :].cpu() + 1e-6
         )
         others = (
@@ -189,7 +189,7 @@ class SharedTerms:
         return values.view(-1, *points.shape[1:]).split(self._rows)
 
 
-def _traits(exponents: chebyshev.Exponents, centred: Tensor) -> Tensor:
+def _features(exponents: chebyshev.Exponents, centred: Tensor) -> Tensor:
     """The first `variables + 2` columns are free in sign; the rest grow with the degree."""
     powers = torch.tensor(exponents, dtype=torch.float64)
     total = powers.sum(1, keepdim=True)

@@ -26,7 +26,7 @@ class Terms(Function):
     library: tuple[str, ...]
 
     linear = True
-    written = True
+    symbolic = True
 
     @property
     def terms(self) -> int:

@@ -15,18 +15,18 @@ TETHER = 1e-2
 
 @dataclass(frozen=True)
 class Prior:
-    """θₖ ~ N(0, 1/λₖ), with log λ = traits · settings.
+    """θₖ ~ N(0, 1/λₖ), with log λ = features · settings.
 
     A trait is a property of a parameter, such as its polynomial degree; a setting is its price.
     """
 
-    traits: Tensor  # (parameters, h)
+    features: Tensor  # (parameters, h)
     settings: Tensor  # (h,)
     floor: Tensor  # (h,): the least value of each setting
 
     @property
     def precision(self) -> Tensor:
-        return (self.traits @ self.settings).clamp_max(MAX_LOG_PRECISION).exp()
+        return (self.features @ self.settings).clamp_max(MAX_LOG_PRECISION).exp()
 
     def loosened(self) -> "Prior":
         return replace(self, settings=self.settings / 4)
@@ -56,7 +56,7 @@ def posterior(local: Quadratic, theta: Tensor, prior: Prior) -> Posterior:
 
 
 def tune(prior: Prior, local: Quadratic, theta: Tensor, rounds: int) -> tuple[Prior, Posterior]:
-    """Raise the evidence by MacKay's fixed point λₖ θₖ² = γₖ, pooled through the traits.
+    """Raise the evidence by MacKay's fixed point λₖ θₖ² = γₖ, pooled through the features.
 
     Each round minimises the convex Σₖ λₖ θₖ² − γₖ log λₖ over the settings, whose gradient is that
     of the evidence. Rounds stop when they gain next to nothing.
@@ -86,20 +86,20 @@ def tune(prior: Prior, local: Quadratic, theta: Tensor, rounds: int) -> tuple[Pr
 def _pooled_update(prior: Prior, squares: Tensor, determined: Tensor) -> Prior:
     """Projected Newton steps on the convex problem that `tune` describes."""
     # A few dozen numbers: cheaper on the host than as GPU launches.
-    traits, floor, settings = prior.traits.cpu(), prior.floor.cpu(), prior.settings.cpu()
+    features, floor, settings = prior.features.cpu(), prior.floor.cpu(), prior.settings.cpu()
     squares, determined = squares.cpu(), determined.cpu()
 
     def objective(settings: Tensor) -> tuple[float, Tensor]:
-        logs = traits @ settings
+        logs = features @ settings
         energy = logs.clamp_max(MAX_LOG_PRECISION).exp() * squares
         pull = TETHER * settings.square().sum() / 2
         return float(energy.sum() - determined @ logs.clamp_max(MAX_LOG_PRECISION) + pull), energy
 
     value, energy = objective(settings)
     for _ in range(8):
-        gradient = traits.T @ (energy - determined) + TETHER * settings
+        gradient = features.T @ (energy - determined) + TETHER * settings
         free = (settings > floor) | (gradient < 0)
-        loaded = traits[:, free]
+        loaded = features[:, free]
         bend = energy.maximum(determined / 2)  # the true curvature vanishes far from the minimum
         hessian = (loaded.T * bend) @ loaded + TETHER * torch.eye(loaded.shape[1])
         step = torch.zeros_like(settings)

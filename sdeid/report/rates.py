@@ -52,7 +52,7 @@ def _draw_profile(panel: Axes, appraisal: Appraisal, profile: Profile, rate: int
     along, values, band = profile.along, profile.model[rate], profile.band[rate]
     if model.box.shape[1] == 1 and model.posterior is not None:
         along = torch.linspace(edges[0], edges[-1], 150, dtype=along.dtype)
-        values, band = model.rates(along[None])[rate], model.deviations(along[None])[rate]
+        values, band = model.kramers_moyal(along[None])[rate], model.deviations(along[None])[rate]
     panel.plot(along, values, label="model", **style.MODEL)
     if band.any():
         look: dict[str, Any] = style.MODEL | {"alpha": 0.25, "linewidth": 0, "label": "95% band"}

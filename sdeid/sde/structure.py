@@ -9,6 +9,8 @@ from torch import Tensor
 
 from sdeid.sde.walls import Wall
 
+TIME = "t"
+
 
 @dataclass(frozen=True)
 class Structure:
@@ -21,6 +23,7 @@ class Structure:
     known: dict[str, str] = field(default_factory=dict)  # noise-free states with a known drift
     walls: tuple[Wall, ...] = ()
     angles: tuple[str, ...] = ()  # states, in radians, in which f and g are periodic
+    timed: bool = False  # whether f or g depends on the time, which is then the last variable
 
     @property
     def dimension(self) -> int:
@@ -28,7 +31,8 @@ class Structure:
 
     @property
     def variables(self) -> tuple[str, ...]:
-        return (*self.states, *self.inputs)
+        names = (*self.states, *self.inputs)
+        return (*names, TIME) if self.timed else names
 
     @property
     def unknown(self) -> list[int]:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sdeid.learners.propagation import Carried, Propagator
 from sdeid.learners.transition.estimate import Instrument
+from sdeid.statespace.propagation import Carried, Propagator
 
 
 def carry_exposed(
@@ -28,13 +28,13 @@ def carry_exposed(
         mean, covariance, stretch = propagator.carry(mean, covariance, inputs, duration - exposure)
 
     def exposing(points: Tensor) -> Tensor:
-        rates = propagator.rates(points[:-1])
+        rates = propagator.kramers_moyal(points[:-1])
         return torch.cat([rates[:d], points[:recorded] * points[-1], rates[d:]])
 
-    end = replace(propagator, rates=exposing).carry(
+    end = replace(propagator, kramers_moyal=exposing).carry(
         pad(mean, (0, 0, 0, recorded)),
         pad(covariance, (0, 0, 0, recorded, 0, recorded)),
         torch.cat([inputs, 1 / exposure.where(exposure > 0, 1)[None]]),
         exposure,
     )
-    return end._replace(stretch=end.stretch[:d] + stretch)
+    return end._replace(integrated_jacobian=end.integrated_jacobian[:d] + stretch)

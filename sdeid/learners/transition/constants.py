@@ -43,7 +43,7 @@ def with_constants(
         ])  # fmt: skip
 
     def misses(values: np.ndarray) -> np.ndarray:
-        rates = having(values).rates(regression.points[..., 0])[: len(targets)]
+        rates = having(values).kramers_moyal(regression.points[..., 0])[: len(targets)]
         return ((rates - targets) * weights).flatten().cpu().numpy().clip(-1e100, 1e100)
 
     start, found = np.array(list(given.values())), []

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from sdeid.data.tracks import Tracks
-from sdeid.learners.propagation import Carried, Propagator
 from sdeid.learners.transition.blur import carry_exposed
 from sdeid.learners.transition.estimate import Estimate
 from sdeid.learners.transition.resolution import Resolution
@@ -25,6 +24,7 @@ from sdeid.sde.matrices import (
     product,
     stiffness,
 )
+from sdeid.statespace.propagation import Carried, Propagator
 
 STRETCH = 6.0
 WILD = 7.0  # deviations
@@ -104,7 +104,7 @@ class Step:
     @functools.cached_property
     def _tamed(self) -> tuple[Tensor, float]:
         """∫ A dt, capped so that no stray interval swamps the rest; and its largest size."""
-        stretch = self.end.stretch[: len(self.mean)]
+        stretch = self.end.integrated_jacobian[: len(self.mean)]
         size = stiffness(stretch)
         largest = float(size.nan_to_num(0).max())
         return stretch if largest < STRETCH else stretch * (STRETCH / size).clamp_max(1), min(
@@ -180,7 +180,11 @@ class Filter:
         hidden = self.prior[1][recorded:] if self.prior else wide[:0]
         mean = torch.cat([start[:recorded], 0 * start[recorded:], start[:recorded]])
         variances = torch.cat([wide, hidden, wide])[: len(end.mean)]
-        held = mean[: len(end.mean)], variances.diag()[..., None], torch.zeros_like(end.stretch)
+        held = (
+            mean[: len(end.mean)],
+            variances.diag()[..., None],
+            torch.zeros_like(end.integrated_jacobian),
+        )
         return Carried(*(a.where(strayed, b) for a, b in zip(held, end, strict=True)))
 
     def _sound(self, carried: Carried) -> Carried:

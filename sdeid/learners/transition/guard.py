@@ -78,4 +78,4 @@ def enlarged(estimate: Estimate, determined: Tensor) -> Estimate:
 
 
 def _variances(model: FittedSDE, points: Tensor) -> Tensor:
-    return model.rates(points)[model.reported_rows[len(model.structure.unknown) :]]
+    return model.kramers_moyal(points)[model.reported_rows[len(model.structure.unknown) :]]

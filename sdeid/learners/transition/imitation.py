@@ -131,7 +131,7 @@ class Imitation:
 
     @functools.cached_property
     def _targets(self) -> Tensor:
-        rates = self.source.rates(self.cells.centres)
+        rates = self.source.kramers_moyal(self.cells.centres)
         return rates + self.cells.misses[: len(rates)]
 
     @functools.cached_property

@@ -9,7 +9,6 @@ from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError, is_number
 from sdeid.learners.base import Method, Training
 from sdeid.learners.equations import Progress, require_clear
-from sdeid.learners.rules import named_rule
 from sdeid.learners.transition.estimate import Instrument
 from sdeid.learners.transition.finish import finished
 from sdeid.learners.transition.search import Search
@@ -18,6 +17,7 @@ from sdeid.models.fitted import FittedSDE
 from sdeid.models.formula import Formulas
 from sdeid.models.sparse import Sparse
 from sdeid.optim.adam import Adam
+from sdeid.sde.rules import named_rule
 from sdeid.sde.structure import Structure
 
 

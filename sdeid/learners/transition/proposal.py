@@ -37,7 +37,7 @@ class Proposal:
     determined: Tensor  # how far the data, not the prior, fix each parameter
 
     @property
-    def freedom(self) -> float:
+    def effective_dof(self) -> float:
         """How many parameters the data determine."""
         return float(self.determined @ self.directions.sum(1))
 
@@ -52,13 +52,13 @@ def propose(point: Point, selecting: int, degree: float = math.inf) -> Proposal:
     )
     optional = shrunk.clone()
     for k, (function, span) in enumerate(zip(functions, spans, strict=True)):
-        shrunk[span] = not function.written
+        shrunk[span] = not function.symbolic
         if isinstance(function, Terms):
             free[span] = function.theta != 0
             optional[span] = (theta.new_tensor(function.degrees()) <= degree) & (k < selecting)
     precision, determined = torch.zeros_like(theta), torch.ones_like(theta)
     prior = joint_prior(functions)
-    prior = replace(prior, traits=prior.traits[shrunk[: spans[-1].stop]])
+    prior = replace(prior, features=prior.features[shrunk[: spans[-1].stop]])
     precision[shrunk] = prior.precision
 
     if optional.any():

@@ -9,13 +9,13 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from sdeid.learners.propagation import Carried, Propagator, entries_among
 from sdeid.learners.transition.blur import carry_exposed
 from sdeid.learners.transition.estimate import Estimate
 from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.terms import Terms
 from sdeid.sde.matrices import clipped_cholesky, diagonal, inverse_lower, product
+from sdeid.statespace.propagation import Carried, Propagator, entries_among
 
 STEP_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # in the longest interval
 LONGEST_STEP = 0.7  # in the flow's usual time scale
@@ -34,7 +34,7 @@ class Resolution:
     roughness: float = 1.0  # the variance of a squared innovation, over a normal one's
     level: int = 0  # in STEP_COUNTS
     step: float = math.inf
-    shaped: bool = False
+    cumulant_closure: bool = False
     turn: float = 0.0  # the usual |A| Δt, in units of the noise
     rate: float = 0.0  # the largest of the usual eigenvalues of A Δt
     wide: bool = False  # whether a cloud is wide enough to feel the rates' curvature
@@ -48,7 +48,7 @@ class Resolution:
         return clipped_cholesky(covariance, least.sqrt())
 
     def finer_than(self, other: Resolution) -> bool:
-        return self.level > other.level or self.shaped > other.shaped
+        return self.level > other.level or self.cumulant_closure > other.cumulant_closure
 
     def propagator(self, model: FittedSDE) -> Propagator:
         structure = model.structure
@@ -60,7 +60,9 @@ class Resolution:
             model = model.with_functions(list(compress(model.noise_functions, live)), "noise")
             entries = tuple(compress(entries, live))
         angles = [structure.states.index(name) for name in structure.angles]
-        return Propagator(model.all_rates, box, entries, self.step, self.shaped, angles)
+        return Propagator(
+            model.kramers_moyal_of_all, box, entries, self.step, self.cumulant_closure, angles
+        )
 
     def suited_to(
         self, estimate: Estimate, points: Tensor, times: Tensor, count: int
@@ -72,8 +74,10 @@ class Resolution:
         d, longest = model.structure.dimension, float(times.max())
         x, inputs = points[:d], points[d:]
 
-        def carry(steps: int, shaped: bool) -> Carried:
-            propagator = replace(self, step=longest / steps, shaped=shaped).propagator(model)
+        def carry(steps: int, cumulant_closure: bool) -> Carried:
+            propagator = replace(
+                self, step=longest / steps, cumulant_closure=cumulant_closure
+            ).propagator(model)
             return carry_exposed(
                 propagator, estimate.instrument, x, x.new_zeros(d, *x.shape), inputs, times
             )
@@ -87,27 +91,30 @@ class Resolution:
             chi = chi.nan_to_num(1).clamp_max(1).sort().values[: len(chi) - len(chi) // 100]
             return count * float(chi.mean()) / HIDDEN / self.roughness**2
 
-        level, shaped, before = max(0, self.level - 1), self.shaped, math.inf
+        level, cumulant_closure, before = max(0, self.level - 1), self.cumulant_closure, math.inf
         while True:
             steps = STEP_COUNTS[level]
-            fine = carry(2 * steps, shaped)
-            rates = _rates(fine.stretch)
+            fine = carry(2 * steps, cumulant_closure)
+            rates = _rates(fine.integrated_jacobian)
             if (rate := float(rates.quantile(0.9))) > FASTEST:
                 return replace(self, rate=rate)
             needed = longest * float((rates / times.cpu()).quantile(0.9)) / LONGEST_STEP
-            if needed <= steps and 1 < (error := excess(carry(steps, shaped), fine)) < before / 3:
+            if (
+                needed <= steps
+                and 1 < (error := excess(carry(steps, cumulant_closure), fine)) < before / 3
+            ):
                 # χ² falls about as h⁸. Where it does not, a kink is the limit.
                 needed, before = steps * min(error**0.1, 2.5), error
             if needed > steps and steps < STEP_COUNTS[-1]:
                 level = sum(count < needed for count in STEP_COUNTS[:-1])
                 continue
-            other = carry(2 * STEP_COUNTS[level], not shaped)
-            if shaped or excess(fine, other) < 1:
+            other = carry(2 * STEP_COUNTS[level], not cumulant_closure)
+            if cumulant_closure or excess(fine, other) < 1:
                 break
-            shaped, before = True, math.inf
+            cumulant_closure, before = True, math.inf
 
         spread = self._usual(fine).sqrt()[:d]
-        turns = fine.stretch.nan_to_num(0, 0, 0) * (spread / spread[:, None])[..., None]
+        turns = fine.integrated_jacobian.nan_to_num(0, 0, 0) * (spread / spread[:, None])[..., None]
         change = (diagonal(other.covariance - fine.covariance)[:d] / spread[:, None] ** 2).abs()
         return Resolution(
             self.usual,
@@ -115,7 +122,7 @@ class Resolution:
             self.roughness,
             level,
             longest / STEP_COUNTS[level],
-            shaped and excess(other, fine) > 0.5,
+            cumulant_closure and excess(other, fine) > 0.5,
             float(turns.square().sum(1).mean().sqrt()),
             rate,
             bool((spread**2 > 0.08 * x.var(1)).any()),

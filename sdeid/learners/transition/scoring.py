@@ -71,7 +71,7 @@ def score(
             resolution = resolution.suited_to(proposal.estimate, *point.probes, count)
         small = _remainder(proposal, None if changes else last) < optimizer.tolerance / 2
         # A smooth function stops growing once its new terms bring no more than chance would.
-        idle += proposal.distance < 2 + proposal.freedom / 4
+        idle += proposal.distance < 2 + proposal.effective_dof / 4
         growth = proposal.determined * (idle <= MOST_IDLE)
         whole = enlarged(proposal.estimate, growth) is proposal.estimate
         if small and whole and selection.open and not resolution.finer_than(point.resolution):
@@ -104,13 +104,13 @@ def _remainder(proposal: Proposal, last: _Stride | None) -> float:
     """The ½χ², for each pair of parameters, that would be left after this step, if the steps go on
     shrinking as they have."""
     ratio = 3 * proposal.distance / (last.distance + 1e-300) if last else 1
-    return min(1, max(0.02, ratio)) * proposal.distance / max(1, proposal.freedom / 2)
+    return min(1, max(0.02, ratio)) * proposal.distance / max(1, proposal.effective_dof / 2)
 
 
 def _unsettled(likelihood: Likelihood, point: Point, cramped: bool) -> Scored:
     """It will do if the step that remains is within the estimate's own uncertainty."""
     proposal = propose(point, 0)
-    near = proposal.distance < proposal.freedom and point.lost < HOPELESS
+    near = proposal.distance < proposal.effective_dof and point.lost < HOPELESS
     return Scored(likelihood, point, replace(proposal, estimate=point.estimate), near, cramped)
 
 

@@ -118,7 +118,7 @@ class Search:
                     fit, flexible[0], structure, "both" if structure.hamiltonian else part
                 )
                 margin = -CLEAR_GAIN if part == "drift" and runs_away(fit.estimate.model) else 1
-                extra = trial.scored.proposal.freedom - fit.scored.proposal.freedom
+                extra = trial.scored.proposal.effective_dof - fit.scored.proposal.effective_dof
                 if trial.gain_over(fit) > extra + margin and trial.scored.point.lost < 0.05:
                     fit = trial
             if structure.hamiltonian:
@@ -138,7 +138,7 @@ class Search:
 
     def _note(self, point: Point) -> None:
         model = point.estimate.model
-        stage = "terms" if all(f.written for f in model.functions()) else "smooth"
+        stage = "terms" if all(f.symbolic for f in model.functions()) else "smooth"
         stage = stage if point.estimate.instrument.perfect else "filter"
         self.training.report(Progress(stage, point.local.loss / point.count, model, point.misfit))
 

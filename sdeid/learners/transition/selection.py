@@ -36,7 +36,7 @@ class Selection:
         if self.drift_only and proposal.distance < FAR * point.count:
             self.drift_only = False
             proposal = self._propose(point)
-        if not (self.drift_only or self.open) and proposal.distance < NEAR + proposal.freedom:
+        if not (self.drift_only or self.open) and proposal.distance < NEAR + proposal.effective_dof:
             self.degree = math.inf
             proposal = self._propose(point)
         return proposal

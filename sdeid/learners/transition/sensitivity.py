@@ -12,7 +12,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sdeid.learners.rules import named_rule
 from sdeid.learners.transition.estimate import Estimate
 from sdeid.learners.transition.filtering import Step
 from sdeid.sde.matrices import (
@@ -23,6 +22,7 @@ from sdeid.sde.matrices import (
     product,
     symmetric,
 )
+from sdeid.sde.rules import named_rule
 
 _rule = functools.cache(named_rule)
 

@@ -11,8 +11,8 @@ import torch
 from numpy.polynomial import hermite_e
 from torch import Tensor
 
-from sdeid.sde.integrators import rk4
 from sdeid.sde.matrices import clipped_cholesky, diagonal, inverse_lower, product, stiffness
+from sdeid.sde.sigma_points import sigma_points
 
 MAX_STEPS = 128  # in one interval
 MAX_STIFF_STEPS = 16
@@ -25,7 +25,7 @@ LIMITS = {3: (-2.0, 2.0), 4: (-1.9, 6.0)}  # of the skew and of the excess kurto
 class Carried(NamedTuple):
     mean: Tensor  # (states, n)
     covariance: Tensor  # (states, states, n)
-    stretch: Tensor  # (states, d, n): ∫ A dt
+    integrated_jacobian: Tensor  # (states, d, n): ∫ A dt
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,20 @@ class Propagator:
 
     The means are taken over sigma points along the columns of chol(P), as in the unscented
     Kalman–Bucy filter. That is exact for a linear f and a quadratic G, and P may be singular.
-    `shaped` also carries each state's cumulants κ₃ and κ₄, which reweigh the points as in a
+    The cumulant closure also carries each state's κ₃ and κ₄, which reweigh the points as in a
     Gram–Charlier series; it takes the columns' shares of z to be independent.
-    A step costs 4 (2d + 1) evaluations, or 4 (4d + 1) if shaped.
+    A step costs 4 (2d + 1) evaluations, or 4 (4d + 1) with the cumulant closure.
     """
 
     # From points (d + inputs, ...) to f of all the states, and then the listed `entries` of G.
     # States past the first d are carried along, but nothing depends on them.
-    rates: Callable[[Tensor], Tensor]
+    kramers_moyal: Callable[[Tensor], Tensor]
     box: Tensor  # (2, d): where the data lie
     entries: tuple[tuple[int, int], ...]
     step: float = math.inf  # the longest
-    shaped: bool = False
+    cumulant_closure: bool = False
     angles: Sequence[int] = ()  # states that may go anywhere
+    timed: bool = False  # whether the last input is the time, which advances with the step
 
     def carry(
         self,
@@ -61,8 +62,8 @@ class Propagator:
     ) -> Carried:
         """Move each column by its own time. It starts Gaussian, or with the given third moments."""
         states, d = len(mean), self.box.shape[1]
-        rest = mean.new_zeros((states + 2 * self.shaped) * d, len(time))
-        if third is not None and self.shaped:  # with the kurtosis of a gamma distribution
+        rest = mean.new_zeros((states + 2 * self.cumulant_closure) * d, len(time))
+        if third is not None and self.cumulant_closure:  # with the kurtosis of a gamma distribution
             variance = covariance.diagonal().T.clamp_min(1e-150)
             rest[-2 * d :] = torch.cat([third, 1.5 * third**2 / variance])
         packed = torch.cat([mean, covariance.flatten(0, 1), rest])
@@ -71,7 +72,11 @@ class Propagator:
         for remaining in reversed(range(1, MAX_STEPS + 1)):
             slope = self._slopes(packed, inputs, states)
             # Where the flow is stiff, as far out in a well, the steps are shorter.
-            stiff = stiffness(self._unpack(slope, states)[0].stretch[:d]) * time.abs() / STABLE
+            stiff = (
+                stiffness(self._unpack(slope, states)[0].integrated_jacobian[:d])
+                * time.abs()
+                / STABLE
+            )
             counts = stiff.nan_to_num_(0).clamp_max_(
                 max(1, remaining - MAX_STEPS + MAX_STIFF_STEPS)
             )
@@ -80,7 +85,7 @@ class Propagator:
             done = packed if left is None else done.index_copy_(1, left, packed)
             if not len(going := (counts > 1).nonzero()[:, 0]):
                 break
-            time = time - time / counts
+            inputs, time = self._later(inputs, time / counts), time - time / counts
             if len(going) < len(time):
                 left = going if left is None else left[going]
                 packed, inputs, time = packed[:, going], inputs[:, going], time[going]
@@ -101,32 +106,41 @@ class Propagator:
     def _advance(
         self, packed: Tensor, slope: Tensor, inputs: Tensor, h: Tensor, states: int
     ) -> Tensor:
-        def change(at: Tensor, *_: object, ito: bool) -> Tensor:
-            return (slope if at is packed else self._slopes(at, inputs, states)).mul_(h)
+        """One classical Runge–Kutta step, whose first slope is known."""
+        middle, end = self._later(inputs, h / 2), self._later(inputs, h)
+        second = self._slopes(torch.addcmul(packed, slope, h, value=0.5), middle, states)
+        third = self._slopes(torch.addcmul(packed, second, h, value=0.5), middle, states)
+        fourth = self._slopes(torch.addcmul(packed, third, h), end, states)
+        total = second.add_(third).mul_(2).add_(slope).add_(fourth)
+        return torch.addcmul(packed, total, h, value=1 / 6)
 
-        return rk4(change, packed, 1, h)  # type: ignore[arg-type]
+    def _later(self, inputs: Tensor, time: Tensor) -> Tensor:
+        return torch.cat([inputs[:-1], inputs[-1:] + time]) if self.timed else inputs
 
     def _unpack(self, packed: Tensor, states: int) -> tuple[Carried, Tensor]:
         d = self.box.shape[1]
-        mean, covariance, stretch, cumulants = packed.split(
-            [states, states**2, states * d, 2 * d * self.shaped]
+        mean, covariance, integrated_jacobian, cumulants = packed.split(
+            [states, states**2, states * d, 2 * d * self.cumulant_closure]
         )
-        shapes = covariance.unflatten(0, (states, states)), stretch.unflatten(0, (states, d))
+        shapes = (
+            covariance.unflatten(0, (states, states)),
+            integrated_jacobian.unflatten(0, (states, d)),
+        )
         return Carried(mean, *shapes), cumulants
 
     def _slopes(self, packed: Tensor, inputs: Tensor, states: int) -> Tensor:
         (mean, covariance, _), cumulants = self._unpack(packed, states)
         d, (low, high, least) = self.box.shape[1], self._bounds
-        rule = _rule(d, self.shaped, packed.device)
+        rule = _rule(self.cumulant_closure, packed.device)
         factor = clipped_cholesky(covariance[:d, :d], least, STEEPEST)
-        points = (rule.offsets @ factor).add_(mean[:d, None]).clamp_(low, high)
+        points = sigma_points(mean[:d], factor, rule.nodes, centre=True).clamp_(low, high)
         if len(inputs):
             points = torch.cat([points, inputs[:, None].expand(-1, points.shape[1], -1)])
-        values = self.rates(points)
+        values = self.kramers_moyal(points)
 
         # hermite[:, k, j] is E[Heₖ(sⱼ) (value − the centre's)] along column j, where z = L s.
         arms = (values[:, 1:] - values[:, :1]).unflatten(1, (-1, d))
-        if self.shaped:
+        if self.cumulant_closure:
             skew, kurtosis = (_shape(factor, c, k) for k, c in enumerate(cumulants.split(d), 3))
             arms *= (rule.skewed * skew).addcmul_(rule.peaked, kurtosis).add_(1)
         hermite = (rule.hermite @ arms.flatten(2)).unflatten(2, (d, -1))
@@ -137,7 +151,7 @@ class Propagator:
         change = (half + half.transpose(0, 1)).flatten(0, 1)
         places = _places(states, self.entries, packed.device)
         slopes = [means[:states], change.addmm_(places, means[states:]), a.flatten(0, 1)]
-        if self.shaped:
+        if self.cumulant_closure:
             f = hermite[:d]
             g = (places[:: states + 1][:d] @ hermite[states:].flatten(1)).view_as(f)
             slopes.append(3 * (factor * (factor * f[:, 2] + g[:, 1])).sum(1))
@@ -171,20 +185,19 @@ def _shape(factor: Tensor, cumulants: Tensor, order: int) -> Tensor:
 
 
 class _Rule(NamedTuple):
-    offsets: Tensor  # (points, d): the centre, then each node along each axis
+    nodes: Tensor  # without the centre
     hermite: Tensor  # (degrees, nodes): Heₖ times the node's weight
     skewed: Tensor  # (nodes, 1, 1): He₃ / 6
     peaked: Tensor  # He₄ / 24
 
 
 @functools.cache
-def _rule(d: int, shaped: bool, device: torch.device) -> _Rule:
+def _rule(cumulant_closure: bool, device: torch.device) -> _Rule:
     """Gauss–Hermite with three or five nodes, of which the middle one is the shared centre."""
-    nodes, weights = hermite_e.hermegauss(5 if shaped else 3)
+    nodes, weights = hermite_e.hermegauss(5 if cumulant_closure else 3)
     nodes, weights = (np.delete(v, len(v) // 2) for v in (nodes, weights / weights.sum()))
     table = hermite_e.hermevander(nodes, 4).T
-    offsets = np.vstack([np.zeros(d), np.kron(nodes[:, None], np.eye(d))])
-    parts = offsets, table[: len(nodes)] * weights, *(table[3:] / [[6], [24]])[..., None, None]
+    parts = nodes, table[: len(nodes)] * weights, *(table[3:] / [[6], [24]])[..., None, None]
     return _Rule(*(torch.tensor(part, device=device) for part in parts))
 
 

@@ -1,0 +1,1 @@
+"""The state-space model of a recording: an SDE, how it was observed, the filter and smoother."""
