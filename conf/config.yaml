@@ -44,6 +44,7 @@ evaluation:
   cloud: null # {mean: [...], deviation: [...], times: [...]} plots the density at those times
   escape: null # {between: [low, high], over: {input: [low, high]}, paths: 0}
   density: null # {box: {state: [low, high]}, at: {input: [values]}, ...}
+  time: null # at which the analyses freeze a system that depends on t
 
 hydra:
   output_subdir: null

@@ -78,7 +78,9 @@ def test_figures_of_a_system_are_labelled_and_whole(drawn):
     style.png(history.sampling_figure(true, Trace(rounds, true.box.T, true.box.T, torch.ones(2))))
     style.png(history.loss_figure(["start", "drift", "refine"], [1e4, 10, 1]))
     density = SimpleNamespace(edges=[np.arange(3)] * 2, values=np.eye(2))
-    findings = SimpleNamespace(escapes=[], scans=[], densities=[({"D": 0.1}, [density] * 2)])
+    findings = SimpleNamespace(
+        frozen_at=None, escapes=[], scans=[], densities=[({"D": 0.1}, [density] * 2)]
+    )
     style.png(dict(analyses.figures(findings, ("x", "y")))["stationary"])
 
 

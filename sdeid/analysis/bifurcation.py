@@ -11,6 +11,7 @@ from scipy import ndimage
 from sdeid.analysis.density import Density, Stationary, stationary_density
 from sdeid.analysis.equilibria import equilibria
 from sdeid.sde.base import SDE
+from sdeid.sde.views import frozen
 
 
 class Shape(NamedTuple):
@@ -31,7 +32,11 @@ class Scan(NamedTuple):
         return [(a + b) / 2 for (a, shape), (b, other) in pairs if shape != other]
 
 
-def scan(sde: SDE, settings: Density, name: str, values: Sequence[float], seed: int = 0) -> Scan:
+def scan(
+    sde: SDE, settings: Density, name: str, values: Sequence[float], seed: int = 0, t: Any = None
+) -> Scan:
+    """The density's shape at each value of the input `name`. A timed SDE is frozen at `t`."""
+    sde = frozen(sde, t)
     densities = [stationary_density(sde, settings, {name: value}, seed) for value in values]
     shapes = [shape(sde, density, {name: v}) for density, v in zip(densities, values, strict=True)]
     tops = np.array([_top(density) for density in densities])
@@ -41,7 +46,7 @@ def scan(sde: SDE, settings: Density, name: str, values: Sequence[float], seed: 
 def shape(sde: SDE, density: Stationary, u: Any = None) -> Shape:
     """A mode counts if it stands clear of the Monte Carlo noise above the pass to a higher one."""
     values = density.values / density.values.max()
-    prominence, modes = 1e-3 + 0.2 * bool(density.noise) + 3 * density.noise, 1
+    prominence, modes = 1e-3 + (0.2 + 3 * density.noise if density.noise else 0), 1
     for level in np.linspace(0, 1, 400):
         labels, count = ndimage.label(values > level, np.ones((3,) * values.ndim))
         if count > modes:

@@ -17,6 +17,7 @@ from sdeid.sde.boxes import EDGE, contains, volume_points
 from sdeid.sde.definition import read_box
 from sdeid.sde.simulation import Simulator, wiener
 from sdeid.sde.time_scale import pace
+from sdeid.sde.views import frozen
 
 SNAPSHOTS = 500
 BURN_IN = 0.25  # the share of the duration that is not recorded
@@ -51,8 +52,15 @@ class Stationary(NamedTuple):
     beyond: float  # the share of the density outside the SDE's own box
 
 
-def stationary_density(sde: SDE, settings: Density, u: Any = None, seed: int = 0) -> Stationary:
-    """Of the first one or two states: in closed form for one state, else by simulation."""
+def stationary_density(
+    sde: SDE, settings: Density, u: Any = None, seed: int = 0, t: Any = None
+) -> Stationary:
+    """Of the first one or two states: in closed form for one state, else by simulation.
+
+    A timed SDE has none, so this is the density of the SDE frozen at `t`. The real one follows it
+    only if the time dependence is slow.
+    """
+    sde = frozen(sde, t)
     if not isinstance(settings, Density):
         raise SdeidError("Give the settings as Density(box={state: [low, high]}, ...).")
     box = read_box(settings.box, sde.structure.states[:2], "box")

@@ -10,6 +10,7 @@ from torch import Tensor
 from sdeid.errors import SdeidError
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import contains, volume_points
+from sdeid.sde.views import frozen
 
 SEARCHES = 128
 ITERATIONS = 25
@@ -27,11 +28,13 @@ class Equilibrium(NamedTuple):
         return "stable" if growth.max() < 0 else "unstable" if growth.min() > 0 else "saddle"
 
 
-def equilibria(sde: SDE, u: Any = None, box: Any = None) -> list[Equilibrium]:
+def equilibria(sde: SDE, u: Any = None, box: Any = None, t: Any = None) -> list[Equilibrium]:
     """The isolated equilibria in `box`, [lows, highs], by Newton's method from many points.
 
     The box defaults to a system's domain, or to the region that a model's data covered.
+    A timed SDE is frozen at `t`.
     """
+    sde = frozen(sde, t)
     d = sde.structure.dimension
     box = sde.box[:, :d] if box is None else torch.as_tensor(box, dtype=torch.float64)
     if box.shape != (2, d):

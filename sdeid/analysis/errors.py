@@ -6,6 +6,7 @@ from torch import Tensor
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import grid, volume_points
 from sdeid.sde.matrices import outer
+from sdeid.sde.views import comparable, completed
 
 GRID_SIDE = 40
 
@@ -28,7 +29,7 @@ def aligned_hamiltonians(
     d = true.structure.dimension
 
     def centred(sde: SDE, at: Tensor) -> Tensor:
-        # The constant may depend on the inputs, so the mean is over the states alone.
+        # The constant may depend on the inputs and the time, so the mean is over the states alone.
         if len(at) == d:
             return sde.energies(at) - sde.energies(inside).mean(1, keepdim=True)
         states = inside[:d, None, :64].expand(-1, at.shape[1], -1)
@@ -45,6 +46,8 @@ def aligned_hamiltonians(
 
 def hamiltonian_errors(true: SDE, fitted: SDE, region: Tensor) -> dict[str, float]:
     """ε = ⟨|ΔH − ⟨ΔH⟩|⟩ over the region, for each Hamiltonian (Cheng, Wang and Cao, Eq. 25)."""
+    true, fitted = comparable(true, fitted)
+    region = completed(region, true.box)
     truth, learnt = aligned_hamiltonians(true, fitted, region, volume_points(region))
     return {f"eps_h{k}": error for k, error in enumerate((learnt - truth).abs().mean(1).tolist())}
 
@@ -53,8 +56,10 @@ def field_errors(true: SDE, fitted: SDE) -> dict[str, float]:
     """Errors of the Itô drift f and the noise amplitudes hⱼ = √Gⱼⱼ over the system's domain.
 
     They are taken on the 40 × 40 grid of the few-shot paper, whose Eqs. 14, 15 and 22 give `rmse`,
-    `rrmse` and `m_h`. Beyond two variables a Sobol set replaces the grid.
+    `rrmse` and `m_h`. Beyond two variables a Sobol set replaces the grid. If the domain has no
+    range of times, they are taken over the times that the data covered.
     """
+    true, fitted = comparable(true, fitted)
     points = (
         grid(true.box, GRID_SIDE).flatten(1) if true.box.shape[1] <= 2 else volume_points(true.box)
     )

@@ -13,7 +13,9 @@ from sdeid.errors import SdeidError, is_number, require_count
 from sdeid.sde.base import SDE
 from sdeid.sde.integrators import RESOLUTION
 from sdeid.sde.simulation import Simulator, wiener
+from sdeid.sde.structure import advanced
 from sdeid.sde.time_scale import pace
+from sdeid.sde.views import frozen
 
 NODES = 1001
 MAX_STEPS = 200_000
@@ -38,12 +40,14 @@ class Exit(NamedTuple):
     time: NDArray[np.float64]  # the mean time to leave through either
 
 
-def solve_escape(sde: SDE, between: Any, u: Any = None) -> Exit:
+def solve_escape(sde: SDE, between: Any, u: Any = None, t: Any = None) -> Exit:
     """Solve f P′ + ½ G P″ = 0 and f T′ + ½ G T″ = −1, for one state.
 
     P is 1 at the lower end and 0 at the upper; T is 0 at both. Exponentially fitted differences are
     of second order, and stay free of oscillations however weak the noise. Costs O(nodes).
+    A timed SDE is frozen at `t`.
     """
+    sde = frozen(sde, t)
     if sde.structure.dimension != 1 or not sde.structure.noises:
         raise SdeidError("The escape problem is solved for one noisy state. Use simulate_escape.")
     x, dx = np.linspace(*_interval(between), NODES, retstep=True)
@@ -61,17 +65,25 @@ def solve_escape(sde: SDE, between: Any, u: Any = None) -> Exit:
 
 
 def simulate_escape(
-    sde: SDE, x0: Any, between: Any, u: Any = None, paths: int = 4000, seed: int = 0, state: int = 0
+    sde: SDE,
+    x0: Any,
+    between: Any,
+    u: Any = None,
+    paths: int = 4000,
+    seed: int = 0,
+    state: int = 0,
+    t: Any = None,
 ) -> Exit:
     """The same by Monte Carlo from each row of `x0`, for one state of any number.
 
     A path also leaves with the chance exp(−2 a b / G h) that a Brownian bridge between distances a
     and b touches the end. Without that, crossings within a step are missed, an error of O(√h).
+    For a timed SDE the paths start at `t`, and its clock runs on.
     """
     d, (low, high) = sde.structure.dimension, _interval(between)
     require_count("state", state, least=0, most=d - 1)
     require_count("paths", paths)
-    starts = sde.points(np.reshape(x0, (-1, 1)) if d == 1 else np.atleast_2d(x0), u)
+    starts = sde.points(np.reshape(x0, (-1, 1)) if d == 1 else np.atleast_2d(x0), u, t)
     if not ((starts[state] > low) & (starts[state] < high)).all():
         raise SdeidError(f"A start is not between {low:g} and {high:g}. Start inside the interval.")
     points = starts.repeat_interleave(paths, dim=1)
@@ -94,7 +106,8 @@ def simulate_escape(
         below = touched(points[state] - low, x[state] - low, variance)
         left = below | touched(high - points[state], high - x[state], variance)
         lower[inside[below]], times[inside[left]] = 1, (step + 0.5) * h
-        points, inside = torch.cat([x, points[d:]])[:, ~left], inside[~left]
+        points = torch.cat([x, advanced(points[d:], h, sde.structure.timed)])
+        points, inside = points[:, ~left], inside[~left]
         if not len(inside):
             means = (values.view(-1, paths).double().mean(1).numpy() for values in (lower, times))
             return Exit(starts[state].numpy(), *means)
@@ -109,11 +122,14 @@ def _interval(between: Any) -> tuple[float, float]:
     return float(between[0]), float(between[1])
 
 
-def passage_time(sde: SDE, start: float, end: float, behind: float) -> float:
+def passage_time(sde: SDE, start: float, end: float, behind: float, t: Any = None) -> float:
     """The mean time for one state to first go from `start` to `end`, with a mirror at `behind`:
 
     T = ∫ₛᵉ exp φ(y) ∫ᵦʸ 2 exp(−φ(z)) / G(z) dz dy,    φ′ = −2 f / G.
+
+    A timed SDE is frozen at `t`.
     """
+    sde = frozen(sde, t)
     x = torch.linspace(behind, end, 4 * NODES, dtype=torch.float64)[:, None]
     dx, variance = x[1, 0] - x[0, 0], sde.covariance(x)[:, 0, 0]
     variance = variance.clamp_min(1e-9 * variance.max())

@@ -37,8 +37,8 @@ class _Aligned(SDE):
 def same_noise_paths(
     true: SDE, models: list[SDE], starts: Tensor, duration: float, seed: int
 ) -> tuple[Tensor, Tensor]:
-    """The times, and the paths from `starts`, (variables, n), of the true SDE and then of each
-    model: (1 + models, times, d, n). A path that diverges ends in NaN."""
+    """The elapsed times, and the paths from `starts`, (variables, n), of the true SDE and then of
+    each model: (1 + models, times, d, n). A path that diverges ends in NaN."""
     step = Simulator("rk4").suited_to(true, starts, [0, duration]).step
     assert step
     step *= 1 if true.structure.noises else 3  # without noise the scheme is of fourth order

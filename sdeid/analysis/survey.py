@@ -9,11 +9,12 @@ from sdeid.analysis.bifurcation import Scan, scan
 from sdeid.analysis.density import Density, Stationary, stationary_density
 from sdeid.analysis.equilibria import Equilibrium, equilibria
 from sdeid.analysis.escape import Escape, Exit, simulate_escape, solve_escape
-from sdeid.errors import SdeidError, unknown
+from sdeid.errors import SdeidError, is_number, unknown
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import EDGE, contains
 from sdeid.sde.definition import read_box
 from sdeid.sde.structure import Structure
+from sdeid.sde.views import comparable, frozen, middle_time
 
 ESCAPE_VALUES = 12
 NOTABLE_SHARE = 0.01
@@ -31,9 +32,12 @@ class Findings:
     densities: list[tuple[Inputs, list[Stationary]]] = field(default_factory=list)
     scans: list[Scan] = field(default_factory=list)
     beyond_data: list[str] = field(default_factory=list)
+    frozen_at: float | None = None  # the time at which a timed SDE was analysed
 
     def metrics(self) -> dict[str, Any]:
         metrics: dict[str, Any] = {"beyond_data": self.beyond_data}
+        if self.frozen_at is not None:
+            metrics["frozen_at"] = self.frozen_at
         for key, found in zip(("true_equilibria", "equilibria"), self.equilibria, strict=True):
             metrics[key] = [{"state": e.state.tolist(), "stability": e.stability} for e in found]
         if self.escapes:
@@ -54,8 +58,11 @@ class Findings:
 class Survey:
     escape: Escape | None = None
     density: Density | None = None
+    time: float | None = None  # at which to freeze a timed SDE; by default the middle of its range
 
     def check(self, structure: Structure) -> None:
+        if self.time is not None and not (structure.timed and is_number(self.time)):
+            raise SdeidError("evaluation.time is a time for a system that has t. Leave it out.")
         if self.escape and (structure.dimension != 1 or not structure.noises):
             raise SdeidError("evaluation.escape needs a system of one noisy state. Leave it out.")
         if self.escape:
@@ -76,9 +83,19 @@ class Survey:
                 duration=density.duration and density.duration / 30,
                 scan=min(density.scan, 2),
             )
-        return Survey(escape and replace(escape, paths=min(escape.paths, 10)), density)
+        return Survey(escape and replace(escape, paths=min(escape.paths, 10)), density, self.time)
 
     def of(self, true: SDE, model: SDE, seed: int) -> Findings:
+        true, model = comparable(true, model)
+        if not true.structure.timed:
+            return self._of(true, model, seed)
+        time = middle_time(true) if self.time is None else self.time
+        findings = self._of(frozen(true, time), frozen(model, time), seed)
+        if not contains(model.box[:, -1:], model.box.new_tensor([[time]]), EDGE):
+            findings.beyond_data.append(f"t = {time:g}, at which the analyses are frozen")
+        return replace(findings, frozen_at=time)
+
+    def _of(self, true: SDE, model: SDE, seed: int) -> Findings:
         both, domain = (true, model), true.box[:, : true.structure.dimension]
         findings = Findings([equilibria(sde, box=domain) for sde in both])
         if self.escape:

@@ -1,4 +1,4 @@
-"""Bundles of paths that share their observation times, one bundle for each start."""
+"""A view of tracks that share their starts and times, for the learners that match moments."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from sdeid.data.moments import Moments, skewed_moments
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError
+from sdeid.sde.structure import advanced
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,21 @@ class Ensemble:
     times: tuple[float, ...]
     horizon: float  # of the design, which may end earlier
     states: Tensor  # (times, d, starts, paths)
-    inputs: Tensor  # (inputs, starts)
-    impacts: Tensor  # (starts, intervals): whether any path hit a wall
+    inputs: Tensor  # (inputs, starts), and then each start's time if `timed`
+    gaps: Tensor  # (starts, intervals): whether any path hit a wall or had diverged
+    timed: bool = False
+
+    @classmethod
+    def of(cls, tracks: Tracks, timed: bool) -> Ensemble:
+        """A view of a simulation's tracks. It shares their states."""
+        design = tracks.design
+        assert design is not None
+        shape = (design.paths, -1, len(design.times))
+        states = tracks.states.unflatten(1, shape).permute(3, 0, 2, 1)
+        gaps = tracks.first.view(shape)[0, :, 1:]
+        beginnings = slice(0, len(gaps) * len(design.times), len(design.times))
+        inputs = tracks.points(beginnings, timed)[len(tracks.states) :]
+        return cls(tuple(design.times), design.horizon, states, inputs, gaps, timed)
 
     @property
     def starts(self) -> int:
@@ -30,50 +44,30 @@ class Ensemble:
     def paths(self) -> int:
         return self.states.shape[3]
 
-    @property
-    def observations(self) -> int:
-        """The number of states recorded after the starts themselves."""
-        return (len(self.times) - 1) * self.starts * self.paths
-
     def at(self, times: Sequence[float]) -> Tensor:
         """The states at the given times, (times, d, starts, paths)."""
-        return self.states[time_indices(self.times, times)]
+        return self.states[time_indices(self.times, times)].contiguous()
 
-    def with_inputs(self, states: Tensor) -> Tensor:
-        """Turn states, (d, starts, ...), into points by appending each start's inputs."""
+    def with_inputs(self, states: Tensor, elapsed: float | Tensor = 0.0) -> Tensor:
+        """Turn states, (d, starts, ...), into points by appending each start's inputs, and the time
+        if the SDE is timed. `elapsed` is the time since the start, and broadcasts over `...`."""
         if not len(self.inputs):
             return states
         inputs = self.inputs.reshape(*self.inputs.shape, *[1] * (states.ndim - 2))
-        return torch.cat([states, inputs.expand(-1, *states.shape[1:])])
+        inputs = advanced(inputs.expand(-1, *states.shape[1:]), elapsed, self.timed)
+        return torch.cat([states, inputs])
 
-    def without_impacts(self) -> Ensemble:
-        """Whole starts are dropped. Dropping only the paths that hit would bias the rest."""
-        if not self.impacts.any():
+    def without_gaps(self) -> Ensemble:
+        """Whole starts are dropped. Dropping only the paths concerned would bias the rest."""
+        if not self.gaps.any():
             return self
-        keep = ~self.impacts.any(1)
+        keep = ~self.gaps.any(1)
         states, inputs = self.states[:, :, keep], self.inputs[:, keep]
-        return replace(self, states=states, inputs=inputs, impacts=self.impacts[keep])
-
-    def joined(self, more: Ensemble) -> Ensemble:
-        return replace(
-            self,
-            states=torch.cat([self.states, more.states], dim=2),
-            inputs=torch.cat([self.inputs, more.inputs], dim=1),
-            impacts=torch.cat([self.impacts, more.impacts]),
-        )
-
-    def tracks(self) -> Tracks:
-        """One path of every start, then the next. An interval with an impact is a gap."""
-        points = self.with_inputs(self.states.permute(1, 2, 3, 0)).transpose(1, 2).flatten(1)
-        first = torch.nn.functional.pad(self.impacts, (1, 0), value=True).flatten()
-        times, d = points.new_tensor(self.times), self.states.shape[1]
-        return Tracks(
-            times.repeat(self.starts * self.paths), points[:d], points[d:], first.repeat(self.paths)
-        )
+        return replace(self, states=states, inputs=inputs, gaps=self.gaps[keep])
 
     def reduced(self) -> Moments:
         summaries = skewed_moments(self.states.permute(1, 2, 0, 3))
-        return Moments(self.times, *summaries, self.inputs, self.impacts, self.paths)
+        return Moments(self.times, *summaries, self.inputs, self.gaps, self.paths)
 
 
 def time_indices(observed: Sequence[float], wanted: Sequence[float]) -> list[int]:

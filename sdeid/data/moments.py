@@ -35,17 +35,14 @@ class Moments:
     means: Tensor  # (d, starts, times)
     covariances: Tensor  # (d, d, starts, times)
     thirds: Tensor  # (d, starts, times)
-    inputs: Tensor  # (inputs, starts)
-    impacts: Tensor  # (starts, intervals): whether any path hit a wall
+    inputs: Tensor  # (inputs, starts), and then each start's time if the SDE is timed
+    gaps: Tensor  # (starts, intervals): whether any path hit a wall or had diverged
     paths: int
+    diverged: float = 0.0  # the share of the paths
 
     @property
     def starts(self) -> int:
         return self.means.shape[1]
-
-    @property
-    def observations(self) -> int:
-        return (len(self.times) - 1) * self.starts * self.paths
 
     def joined(self, more: Moments) -> Moments:
         return Moments(
@@ -54,6 +51,8 @@ class Moments:
             torch.cat([self.covariances, more.covariances], dim=2),
             torch.cat([self.thirds, more.thirds], dim=1),
             torch.cat([self.inputs, more.inputs], dim=1),
-            torch.cat([self.impacts, more.impacts]),
+            torch.cat([self.gaps, more.gaps]),
             self.paths,
+            (self.diverged * self.starts + more.diverged * more.starts)
+            / (self.starts + more.starts),
         )

@@ -1,20 +1,24 @@
 """Observe a simulated SDE according to a design."""
 
 import math
-from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from sdeid.data.design import Design
-from sdeid.data.ensemble import Ensemble
 from sdeid.data.moments import Moments, skewed_moments
-from sdeid.resources import chunks, parallel_map, require_memory
+from sdeid.data.tracks import Tracks
+from sdeid.resources import require_memory
 from sdeid.sde.base import SDE
-from sdeid.sde.simulation import CHUNK, Simulator, wiener
+from sdeid.sde.boxes import contains
+from sdeid.sde.simulation import Forcing, Noise, Simulator, diverged, end_diverged, wiener
+from sdeid.sde.structure import advanced
 
-Data = Ensemble | Moments
+Data = Tracks | Moments
 Seed = tuple[int, ...]
+
+RUNAWAY = 0.25  # how far outside the domain, as a share of its width
 
 
 def require_room(design: Design, dimension: int, device: torch.device) -> None:
@@ -27,59 +31,140 @@ def require_room(design: Design, dimension: int, device: torch.device) -> None:
     require_memory(size, device, what, "Lower sampler.budget or design.paths.")
 
 
-def observe(sde: SDE, starts: Tensor, design: Design, simulator: Simulator, seed: Seed) -> Data:
+def observe(
+    sde: SDE,
+    starts: Tensor,
+    design: Design,
+    simulator: Simulator,
+    seed: Seed,
+    forcing: Forcing | None = None,
+) -> Data:
     """Simulate the design's paths from each of `starts`, (variables, n).
 
     A reduced design keeps only each cloud's moments, so memory does not grow with the paths.
+    An interval is a gap for all the paths of a start if one of them hit a wall or had diverged.
     """
     d, count, times = sde.structure.dimension, starts.shape[1], design.times
-    simulator = simulator.suited_to(sde, starts, times)
+    simulator = simulator.suited_to(sde, starts, times, forcing)
     single = design.reduced and _single_precision_will_do(sde, starts, simulator, times)
-    impacts = torch.zeros(count, len(times), dtype=torch.bool, device=starts.device)
-
-    def clouds(part: slice) -> Iterator[tuple[int, Tensor]]:
-        points = starts[:, part, None].to(torch.float32 if single else starts.dtype)
-        x = points[:d].expand(-1, -1, design.paths)
-        if design.perturbation:
-            x = x + wiener(d, x, (*seed, part.start, 1))(design.perturbation**2)
-        noise = wiener(sde.structure.noises, x, (*seed, part.start))
-        errors = wiener(d, x, (*seed, part.start, 2))
-        for index, (cloud, hit) in enumerate(simulator.bounce(sde, x, points[d:], times, noise)):
-            if hit is not None:
-                impacts[part, index] = hit.any(-1)
-            yield index, cloud + errors(design.noise**2) if design.noise else cloud
-
-    # What is kept at each time, with the starts on the last axis or the one before the paths.
+    gaps = torch.zeros(count, len(times), dtype=torch.bool, device=starts.device)
+    lost = starts.new_zeros(count)  # the share of each start's paths that diverged
+    errors: dict[int, Noise] = {}  # of the measurement, for each chunk
     shapes = (
-        [(d, count), (d, d, count), (d, count)] if design.reduced else [(d, count, design.paths)]
+        [(d, count), (d, d, count), (d, count)] if design.reduced else [(d, design.paths, count)]
     )
-    kept = [starts.new_empty(len(times), *shape) for shape in shapes]
+    kept = [starts.new_empty(*shape, len(times)) for shape in shapes]
 
-    def record(part: slice) -> None:
-        for index, cloud in clouds(part):
-            if design.reduced:
-                for store, values in zip(kept, skewed_moments(cloud), strict=True):
-                    store[index, ..., part] = values
-            else:
-                kept[0][index, :, part] = cloud
+    def keep(part: slice, index: int, cloud: Tensor, hit: Tensor | None) -> None:
+        if hit is not None:
+            gaps[part, index] = hit.any(-1)
+        if design.noise:
+            if not index:
+                errors[part.start] = wiener(d, cloud, (*seed, part.start, 2))
+            cloud = cloud + errors[part.start](design.noise**2)
+        summaries = skewed_moments(cloud) if design.reduced else [cloud.mT]
+        for store, values in zip(kept, summaries, strict=True):
+            store[..., part, index] = values
+        if design.reduced and index == len(times) - 1:
+            lost[part] = diverged(cloud).to(lost).mean(-1)
 
-    size = CHUNK * (3 if single else 1) // (d * design.paths)
-    parallel_map(record, chunks(count, size, starts.device), starts.device)
-    simulator.check_finite(kept[-1], times)
+    points = starts.float() if single else starts
+    simulator.spread(sde, points, times, seed, keep, design.paths, design.perturbation, forcing)
     if not design.reduced:
-        return Ensemble(tuple(times), design.horizon, kept[0], starts[d:], impacts[:, 1:])
-    means, covariances, thirds = (store.movedim(0, -1) for store in kept)
+        return _tracks(sde, starts, design, kept[0], gaps, forcing)
+    means, covariances, thirds = kept
+    if lost.any() or diverged(thirds).any():
+        deviations = covariances.diagonal().movedim(-1, 0).sqrt()
+        gaps |= _runaway(sde, torch.stack([means - deviations, means + deviations], dim=1))
+    share = float(lost.mean())
     return Moments(
-        tuple(times), means, covariances, thirds, starts[d:], impacts[:, 1:], design.paths
+        tuple(times), means, covariances, thirds, starts[d:], gaps[:, 1:], design.paths, share
     )
+
+
+def scheduled_inputs(system: SDE) -> Forcing | None:
+    """Makes the inputs that are formulas in t follow them."""
+    if not system.schedule:
+        return None
+
+    def forcing(held: Tensor, part: slice, row: int, t: float) -> Tensor:
+        clock = held[-1] if system.structure.timed else torch.full_like(held[0], t)
+        rows = held.clone()
+        for name, formula in system.schedule.items():
+            rows[list(system.structure.inputs).index(name)] = formula(clock)
+        return rows
+
+    return forcing
+
+
+def joined(data: Data, more: Data) -> Data:
+    """Two simulations of one design, as if all their starts had been given at once."""
+    if isinstance(data, Moments):
+        assert isinstance(more, Moments)
+        return data.joined(more)
+    assert data.design is not None
+    shape = (data.design.paths, -1)
+
+    def both(name: str) -> Tensor:
+        parts = [getattr(tracks, name).unflatten(-1, shape) for tracks in (data, more)]
+        return torch.cat(parts, dim=-1).flatten(-2)
+
+    return replace(
+        data, times=both("times"), states=both("states"), inputs=both("inputs"), first=both("first")
+    )
+
+
+def share_diverged(data: Data) -> float:
+    if isinstance(data, Moments):
+        return data.diverged
+    assert data.design is not None
+    length = len(data.design.times)
+    return float(data.states[0, length - 1 :: length].isnan().double().mean())
+
+
+def _tracks(
+    sde: SDE, starts: Tensor, design: Design, states: Tensor, gaps: Tensor, forcing: Forcing | None
+) -> Tracks:
+    """From states (d, paths, starts, times). The rows hold one path of every start and then the
+    next, so that any long stretch of them covers the domain."""
+    structure, times = sde.structure, design.times
+    end_diverged(states.movedim(-1, 0))
+    if states[0, ..., -1].isnan().any():
+        gaps |= _runaway(sde, states)
+    gaps[:, 0] = True
+    held = starts[len(states) :, :, None]
+    origin = float(sde.box[0, -1]) if structure.timed else 0.0
+    clock = starts.new_tensor(times) + (held[-1] - origin if structure.timed else 0)
+    if forcing:
+        rows = [
+            forcing(advanced(held, t, structure.timed), slice(None), row, t)
+            for row, t in enumerate(times)
+        ]
+        held = torch.cat(rows, dim=2)
+    shape = states.shape[1:]
+    inputs = held[: len(structure.inputs), None].expand(-1, *shape)
+    clock, first = clock.expand(shape).flatten(), gaps.expand(shape).flatten()
+    return Tracks(clock, states.flatten(1), inputs.flatten(1), first, origin=origin, design=design)
+
+
+def _runaway(sde: SDE, states: Tensor) -> Tensor:
+    """For states (d, paths, starts, times): whether a start has lost a path by each time.
+
+    A path that is about to diverge has values which the step no longer resolves. So once any has
+    diverged, a path counts as lost when it is well outside the domain.
+    """
+    near = contains(sde.box[:, : len(states)].to(states), states.flatten(1), slack=RUNAWAY)
+    return (~near).view(states.shape[1:]).any(0).cumsum(1) > 0
 
 
 def _single_precision_will_do(
     sde: SDE, starts: Tensor, simulator: Simulator, times: list[float]
 ) -> bool:
-    """Whether every state moves, in one step, by thousands of times its rounding error."""
+    """Whether every state, and the time, moves by thousands of rounding errors in one step."""
     assert simulator.step
     h = min(simulator.step, times[1])
+    if sde.structure.timed and h < 1e-3 * (float(starts[-1].abs().max()) + times[-1]):
+        return False
     f, g = sde.coefficients(starts)
     move = (f.abs() * h + g.norm(dim=1) * math.sqrt(h)).mean(1)
     size = starts[: len(f)].abs().amax(1)

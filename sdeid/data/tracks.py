@@ -1,4 +1,4 @@
-"""Tracks of any lengths and steps, laid end to end: the form that measurements take."""
+"""Tracks of any lengths and steps, laid end to end: measured or simulated."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+
+from sdeid.data.design import Design
 
 GAP = 20
 
@@ -21,6 +23,9 @@ class Tracks:
     first: Tensor  # (n,): whether the row begins a track
     ids: np.ndarray | None = None  # (tracks,): each one's name in the file, if it came from one
     origin: float = 0.0  # on the file's own clock; kept apart so that short steps keep their digits
+    # Of a simulation. Its rows form a full (paths, starts, times) array, in which a path that
+    # diverged is NaN from there on; see `without_diverged`.
+    design: Design | None = None
 
     @property
     def starts(self) -> int:
@@ -36,9 +41,14 @@ class Tracks:
         """The time from each row that has a successor to that successor."""
         return self.times.diff()[~self.first[1:]]
 
-    def beginnings(self) -> Tensor:
+    def points(self, rows: Tensor | slice, timed: bool) -> Tensor:
+        """The states and inputs at some rows, and their times if `timed`: (variables, ...)."""
+        clock = [self.origin + self.times[None, rows]] if timed else []
+        return torch.cat([self.states[:, rows], self.inputs[:, rows], *clock])
+
+    def beginnings(self, timed: bool = False) -> Tensor:
         """Each track's first point, (variables, tracks)."""
-        return torch.cat([self.states[:, self.first], self.inputs[:, self.first]])
+        return self.points(self.first, timed)
 
     def changes(self) -> Tensor:
         """The states' changes over those steps, (d, steps)."""
@@ -73,7 +83,14 @@ class Tracks:
         gaps = self.times.diff(prepend=self.times[:1]) > GAP * self.steps.median()
         return self.among(torch.arange(len(gaps), device=gaps.device), gaps)
 
+    def without_diverged(self) -> Tracks:
+        """If a simulated path diverged, only the rows that begin or end an observed step."""
+        if not self.states.isnan().all(0).any():
+            return self
+        rows = (~(self.first & self.first.roll(-1))).nonzero()[:, 0]
+        return self.among(rows, self.first[rows])
+
     def to(self, device: torch.device | str) -> Tracks:
         arrays = self.times, self.states, self.inputs, self.first
         times, states, inputs, first = (values.to(device) for values in arrays)
-        return Tracks(times, states, inputs, first, self.ids, self.origin)
+        return Tracks(times, states, inputs, first, self.ids, self.origin, self.design)

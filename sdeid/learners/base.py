@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sdeid.data.design import Design
 from sdeid.data.ensemble import Ensemble, time_indices
+from sdeid.data.moments import Moments
 from sdeid.data.observe import Data
 from sdeid.data.regroup import repeated_starts, single_steps
 from sdeid.data.tracks import Tracks
@@ -93,7 +94,7 @@ class Learner(Method):
 
     def regrouped(self, tracks: Tracks, structure: Structure) -> Ensemble:
         """Measured tracks in the form that a simulation would give."""
-        data = repeated_starts(tracks)
+        data = repeated_starts(tracks, structure.timed)
         try:
             if data is None or (structure.noises and data.paths < 2):
                 raise SdeidError
@@ -108,25 +109,27 @@ class Learner(Method):
             ) from None
         return replace(data, horizon=horizon)
 
-    def usable(self, data: Data) -> Data:
-        """The data in the form that this learner reads, without the impacts."""
+    def usable(self, data: Ensemble | Moments) -> Ensemble | Moments:
+        """The data in the form that this learner reads, without the gaps."""
         if not isinstance(data, Ensemble):
             raise SdeidError("This learner needs paths, not only moments. Use learner=spinode.")
-        data = data.without_impacts()
+        data = data.without_gaps()
         require_clear(data.starts)
         return data
 
     def fit(
         self,
-        data: Data | Tracks,
+        data: Data,
         structure: Structure,
         training: Training,
         previous: FittedSDE | None = None,
         final: bool = True,
     ) -> Progress:
         training, structure = self.suited(training), self.assumed(structure)
-        data = self.regrouped(data, structure) if isinstance(data, Tracks) else data
-        equations = self.equations(self.usable(data), structure)
+        clouds = self.usable(data if isinstance(data, Moments) else self._ensemble(data, structure))
+        equations = self.equations(clouds, structure)
+        if structure.timed:
+            equations.start_times = clouds.inputs[-1]
         equations.domain = training.domain
         previous = equations.resumed(previous)
         generator = torch.Generator().manual_seed(training.seed)
@@ -135,6 +138,11 @@ class Learner(Method):
             model = previous or equations.new_model(families[-1], generator)
             return descend(equations, model, optimizer, generator, report)
         return match_moments(equations, families, optimizer, generator, report, previous, final)
+
+    def _ensemble(self, tracks: Tracks, structure: Structure) -> Ensemble:
+        if tracks.design is None:
+            return self.regrouped(tracks, structure)
+        return Ensemble.of(tracks, structure.timed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,9 +167,10 @@ class ShortStepLearner(Learner):
 
     def regrouped(self, tracks: Tracks, structure: Structure) -> Ensemble:
         """Evenly sampled tracks give a short step at every row."""
-        data, paths = repeated_starts(tracks), self.design(Design(), structure).paths
+        data = repeated_starts(tracks, structure.timed)
+        paths = self.design(Design(), structure).paths
         if not data or len(data.times) > 2 or data.paths < min(paths, 4):
-            data = single_steps(tracks, min(paths, POOLED_STEPS)) or data
+            data = single_steps(tracks, min(paths, POOLED_STEPS), structure.timed) or data
         if data is None:
             raise SdeidError(
                 "This learner needs even steps. For these data use learner=transition."

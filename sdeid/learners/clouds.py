@@ -21,6 +21,6 @@ def principal_points(mean: Tensor, covariance: Tensor, axes: int) -> Tensor:
 
 def neighbours(centres: Tensor, count: int) -> Tensor:
     """For each of the centres, (variables, n), the indices of its nearest others: (n, count)."""
-    scaled = (centres / (centres.std(1, keepdim=True) + 1e-300)).T.cpu().numpy()
+    scaled = ((centres - centres[:, :1]) / (centres.std(1, keepdim=True) + 1e-300)).T.cpu().numpy()
     ranks = list(range(2, min(count + 1, len(scaled)) + 1))
     return torch.as_tensor(KDTree(scaled).query(scaled, ranks)[1], device=centres.device)

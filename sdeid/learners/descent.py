@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from sdeid.errors import SdeidError
 from sdeid.learners.checked import Checked
 from sdeid.learners.equations import Equations, Progress, PublishedLoss
 from sdeid.models.fitted import FittedSDE, Part
@@ -22,6 +23,13 @@ def descend(
     report: Callable[[Progress], None],
 ) -> Progress:
     """Train in single precision and return the last epoch's model, as the papers do."""
+    if model.structure.timed:
+        times = model.box[:, -1]
+        if torch.finfo(torch.float32).eps * times.abs().max() > 1e-3 * times.diff():
+            raise SdeidError(
+                "Adam trains in single precision, which cannot tell these times apart. "
+                "Use optimizer=lm, or count the time from nearer the data."
+            )
     if not model.linear_noise:  # g = 0 is a saddle point, which a gradient never leaves
         noise = [f if f.theta.any() else f.randomised(generator) for f in model.noise_functions]
         model = model.with_functions(noise, "noise")

@@ -65,6 +65,7 @@ class Equations(ABC):
     points_an_item: int
     owners: Tensor | None = None  # the start that each group belongs to, if there are several
     domain: Tensor | None = None  # where later data may lie, for which the basis keeps room
+    start_times: Tensor | None = None  # of the paths, if the SDE is timed
 
     @abstractmethod
     def mismatch(self, model: FittedSDE) -> Mismatch: ...
@@ -89,7 +90,11 @@ class Equations(ABC):
     def box(self) -> Tensor:
         """The region that the data cover, the clouds' tails included."""
         centres = self.points.mean(-1, keepdim=True)
-        return bounding_box(centres + 2.5 * (self.points - centres))
+        box = bounding_box(centres + 2.5 * (self.points - centres))
+        if self.start_times is not None:  # a rule's nodes need not reach the ends of its interval
+            end = torch.maximum(self.points[-1].max(), self.start_times.max() + self.weights.sum())
+            box[:, -1] = torch.stack([self.start_times.min(), end])
+        return box
 
     def new_model(self, family: Family, generator: torch.Generator) -> FittedSDE:
         box, duration = basis_box(self.box, 0.02), self.weights.sum()
@@ -114,6 +119,6 @@ class Equations(ABC):
 def require_clear(count: int) -> None:
     if count < 2:
         raise SdeidError(
-            "Nearly every start has a path that hits a wall, and impacts are left out of a fit. "
-            "Shorten design.horizon, or move the domain away from the wall."
+            "Nearly every start has a path that hit a wall or diverged, and those are left out of "
+            "a fit. Shorten design.horizon, or move the domain away from the wall or the blow-up."
         )

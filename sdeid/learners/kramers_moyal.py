@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from sdeid.data.design import Design
@@ -48,7 +49,7 @@ class _Equations(QuadratureEquations):
         super().__init__(data, structure, TRAPEZOID if corrected else AT_START, self._lag)
         self.points_an_item = 1
         mean, covariance = moments(self._change)
-        self._excess = outer(mean[:, None]) * (not corrected)
+        self._excess = torch.zeros_like(covariance) if corrected else outer(mean[:, None])
         self._targets = mean.float() / self._lag, (covariance + self._excess).float() / self._lag
 
     def mismatch(self, model: FittedSDE) -> Mismatch:

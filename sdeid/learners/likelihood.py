@@ -32,6 +32,7 @@ class Likelihood(ShortStepLearner):
     keeps a singular G usable, and adds no bias. The Euler step is wrong by O(h).
 
     f and G take the known states at the share `known_at` of the step; the paper takes the end.
+    They take the time at the middle of the step.
     Costs one evaluation a start a pass.
     """
 
@@ -71,7 +72,7 @@ class _Equations(Equations):
         self._covariance = covariance[free][:, free] * (1 - 1 / data.paths)
         shift = known_at * mean
         shift[free] = 0
-        self._at = data.with_inputs(data.states[0].mean(-1) + shift)
+        self._at = data.with_inputs(data.states[0].mean(-1) + shift, self._h / 2)
         self.points, self.weights = self._at[..., None, None], mean.new_tensor([self._h])
         self._floor = (0.01 * self.sizes()[1].square()).diag()[..., None].float()
         self.items, self.points_an_item = data.starts, 1

@@ -26,7 +26,7 @@ from sdeid.sde.matrices import (
     symmetric,
 )
 from sdeid.sde.rules import Rule, named_rule
-from sdeid.sde.structure import Structure
+from sdeid.sde.structure import Structure, advanced
 
 PATHS_FOR_A_WEIGHT = 400
 FINE_STEPS = 10
@@ -72,14 +72,15 @@ class QuadratureEquations(Equations):
         self.weights = data.states.new_tensor(rule.weights * horizon)
         self._roughness = data.states.new_tensor(rule.roughness() * horizon**3)
         nodes = data.at(self._times).permute(1, 2, 0, 3).contiguous()  # (d, starts, nodes, paths)
-        self._nodes = data.with_inputs(nodes)
-        self._change = data.at([horizon])[0] - data.states[0]
-        self._starts = data.with_inputs(data.states[0].mean(-1))
+        elapsed = nodes.new_tensor(self._times)[:, None]
+        self._nodes = data.with_inputs(nodes, elapsed)
+        first, last = data.at([0, horizon])
+        self._change, self._starts = last - first, data.with_inputs(first.mean(-1))
 
         # The cheap rule: a few points for each node's cloud, instead of all its paths.
         axes = min(2, structure.dimension)
         cloud = clouds.principal_points(*moments(nodes), axes) if self._noisy else nodes
-        self.points = data.with_inputs(cloud)
+        self.points = data.with_inputs(cloud, elapsed)
         self.items, self.points_an_item = data.starts, nodes[0, 0].numel()
 
     def sizes(self) -> tuple[Tensor, Tensor]:
@@ -117,7 +118,7 @@ class QuadratureEquations(Equations):
         residuals = torch.cat([mean, lower_triangle(covariance) - noise[..., 0]])
         residuals[d:] -= lower_triangle(self._rule_variance(model, covariance))
         scatter = (half(0) - half(1)) / 2 + doubt
-        # A start's own scatter would bias its weight: low draws would count for more.
+        # A start's own sample covariance would bias its weight: low draws would count for more.
         spread = covariance[:, :, self._neighbours].mean(-1)
         if noise.any():
             predicted = clipped_cholesky(covariance - symmetric(residuals[d:], d))
@@ -136,8 +137,8 @@ class QuadratureEquations(Equations):
         whitener = inverse_lower(clipped_cholesky(spread, 0.1 * diagonal(spread).sqrt() + 1e-150))
         whitened = product(whitener, mean)
         noise = whitened / (paths * whitened.square().mean()).clamp_min(1)  # the rest is misfit
-        pull = product(whitener.transpose(0, 1), noise)
-        along = ((residual - mean[..., None]) * pull[..., None]).sum(0)
+        score = product(whitener.transpose(0, 1), noise)
+        along = ((residual - mean[..., None]) * score[..., None]).sum(0)
         centres = self.points.mean(-1, keepdim=True)
         arms = (self.points - centres)[:, self._neighbours[:, 0]]
         centres[:d] -= self._nodes[:d] @ along[..., None] / (paths - 1)
@@ -174,17 +175,23 @@ class QuadratureEquations(Equations):
         start, inputs = self._starts[:d], self._starts[d:]
         box = model.box.to(start)[:, :d, None]
 
-        def rates(integral: Tensor) -> Tensor:
-            return model.kramers_moyal(torch.cat([(start + integral[:d]).clamp(*box), inputs]))
+        def integrand(t: float, integral: Tensor) -> Tensor:
+            states = (start + integral[:d]).clamp(*box)
+            return model.kramers_moyal(
+                torch.cat([states, advanced(inputs, t, self.structure.timed)])
+            )
 
-        time, integral = 0.0, torch.zeros_like(rates(0 * start))
+        def increment(t: float, x: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
+            return h * integrand(t, x)
+
+        time, integral = 0.0, torch.zeros_like(integrand(0.0, 0 * start))
         rule = torch.zeros_like(integral)
         for end, weight in zip([*self._times, self._horizon], [*self.weights, 0], strict=True):
             steps = round(FINE_STEPS * (end - time) / self._horizon + 0.49)
-            for _ in range(steps):
+            for k in range(steps):
                 h = (end - time) / steps
-                integral = rk4(lambda x, h, dw, ito: h * rates(x), integral, h, start[:0])
-            time, rule = end, rule + weight * rates(integral)
+                integral = rk4(increment, time + k * h, integral, h, start[:0])
+            time, rule = end, rule + weight * integrand(end, integral)
         return integral - rule
 
     @functools.cached_property

@@ -44,7 +44,8 @@ class _Equations(Equations):
     def __init__(self, data: Ensemble, structure: Structure) -> None:
         self.structure, self._h = structure, data.horizon / 2
         first, last = data.at([0, self._h]).mean(-1)
-        self._change, self._middle = last - first, data.with_inputs((first + last) / 2)
+        self._change = last - first
+        self._middle = data.with_inputs((first + last) / 2, self._h / 2)
         self.points, self.weights = self._middle[..., None, None], first.new_tensor([self._h])
         self.items, self.points_an_item = data.starts, 1
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from sdeid.data.design import Design
 from sdeid.data.ensemble import Ensemble
 from sdeid.data.moments import Moments
-from sdeid.data.observe import Data
 from sdeid.errors import SdeidError, require_count
 from sdeid.learners.base import Learner
 from sdeid.learners.equations import Equations, Mismatch, PublishedLoss, require_clear
@@ -17,7 +16,7 @@ from sdeid.learners.unscented import Cloud, SigmaPoints
 from sdeid.models.fitted import FittedSDE, Part
 from sdeid.resources import chunks, parallel_map
 from sdeid.sde.matrices import clipped_cholesky, lower_triangle, outer, symmetric
-from sdeid.sde.structure import Structure
+from sdeid.sde.structure import Structure, advanced
 from sdeid.statespace.propagation import Propagator, entries_among
 
 PATHS = 10_000
@@ -50,7 +49,7 @@ class Spinode(Learner):
         if self.sigma_lambda is not None and not self.sigma_lambda > -structure.dimension:
             raise SdeidError(f"Set learner.sigma_lambda above {-structure.dimension}.")
 
-    def usable(self, data: Data) -> Moments:
+    def usable(self, data: Ensemble | Moments) -> Moments:
         return data.reduced() if isinstance(data, Ensemble) else data
 
     def equations(self, data: Moments, structure: Structure) -> Equations:
@@ -60,19 +59,21 @@ class Spinode(Learner):
 
 
 class _Equations(Equations):
-    """A group is one interval of one start. Those in which a path hit a wall are left out."""
+    """A group is one interval of one start. Those in which a path hit a wall or had diverged
+    are left out."""
 
     def __init__(self, data: Moments, structure: Structure, sigma: SigmaPoints) -> None:
         self.structure, self._sigma, self._paths = structure, sigma, data.paths
-        owners, step = (~data.impacts).nonzero().T
+        owners, step = (~data.gaps).nonzero().T
         require_clear(len(step))
         self.owners = owners
         self._m, after_m = (data.means[:, owners, step + k] for k in (0, 1))
         self._p, after_p = (data.covariances[:, :, owners, step + k] for k in (0, 1))
         self._change_m, self._change_p = after_m - self._m, after_p - self._p
         self._thirds = [data.thirds[:, owners, step + k] for k in (0, 1)]
-        self._inputs = data.inputs[:, owners]
-        self._dt = self._m.new_tensor(data.times).diff()[step]
+        times = self._m.new_tensor(data.times)
+        self._inputs = advanced(data.inputs[:, owners], times[step], structure.timed)
+        self._dt = times.diff()[step]
 
         # The cheap rule looks at an interval's beginning, which its noise has not yet moved.
         d = structure.dimension
@@ -118,12 +119,14 @@ class _Equations(Equations):
         propagator = Propagator(
             model.kramers_moyal,
             box,
-            entries_among(range(d * noisy)),
+            entries_among(range(d if noisy else 0)),
             cumulant_closure=self._sigma.skewed,
+            timed=self.structure.timed,
         )
         after = m + self._change_m[:, part], p + self._change_p[..., part]
         ahead = propagator.carry(m, p, inputs, dt / 2, self._thirds[0][:, part])
-        back = propagator.carry(*after, inputs, -dt / 2, self._thirds[1][:, part])
+        later = advanced(inputs, dt, self.structure.timed)
+        back = propagator.carry(*after, later, -dt / 2, self._thirds[1][:, part])
         noise = torch.zeros_like(p)
         if noisy:
             noise = (

@@ -135,7 +135,7 @@ class FittedSDE(SDE):
             pieces.append(torch.stack([slope.variance(self.posterior) for slope in slopes]).sqrt())
         return torch.cat(pieces, dim=1).to(points)
 
-    def uncertainty(self, x: Any, u: Any = None) -> Any:
+    def uncertainty(self, x: Any, u: Any = None, t: Any = None) -> Any:
         """Posterior standard deviations, (n, 2, d): of the drift, and of the diagonal of G."""
 
         def by_state(points: Tensor) -> Tensor:
@@ -145,7 +145,7 @@ class FittedSDE(SDE):
             result[: len(values), free] = values
             return result
 
-        return self._at(x, u, by_state)
+        return self._at(x, u, by_state, t)
 
     def seen_by(self, kind: type[Function], points: Tensor) -> Tensor:
         """The points in the form that a kind of function takes."""

@@ -107,6 +107,7 @@ def definition(model: FittedSDE) -> dict[str, Any] | None:
                 for x in free
             }
     keys |= {"known": list(structure.known), "angles": list(structure.angles)}
+    keys["time_unit"] = structure.time_unit
     walls: dict[str, Any] = keys.setdefault("walls", {})
     for wall in structure.walls:
         entry = walls.setdefault(states[wall.state], {"restitution": wall.restitution})

@@ -72,7 +72,7 @@ def load_model(run: str | PathLike[str]) -> FittedSDE:
             if metadata["sha256"] != _digest(metadata["model"], arrays):
                 raise ValueError("its checksum does not match")
             model = _rebuild(json.loads(metadata["model"]), arrays)
-            model.drift(model.box[:, : model.structure.dimension])  # shapes that do not fit fail
+            model.ito_drift(model.box.T)  # shapes that do not fit fail
             return model
     except Exception as error:
         raise SdeidError(

@@ -13,12 +13,16 @@ NAMES = ("true", "learnt")
 
 
 def figures(findings: Findings, states: tuple[str, ...]) -> Iterator[tuple[str, Figure]]:
-    if findings.escapes:
-        yield "escape", _escape(findings, states[0])
-    if findings.densities:
-        yield "stationary", _stationary(findings, states)
-    if findings.scans:
-        yield "bifurcation", _bifurcation(findings, states)
+    for name, found, draw in (
+        ("escape", findings.escapes, _escape),
+        ("stationary", findings.densities, _stationary),
+        ("bifurcation", findings.scans, _bifurcation),
+    ):
+        if found:
+            figure = draw(findings, states)
+            if findings.frozen_at is not None:
+                figure.supxlabel(f"Frozen at t = {findings.frozen_at:.10g}")
+            yield name, figure
 
 
 def _setting(u: Inputs) -> str:
@@ -38,9 +42,9 @@ def _maps(
         panel.set(title=title, xlabel=x, ylabel=y)
 
 
-def _escape(findings: Findings, state: str) -> Figure:
+def _escape(findings: Findings, states: tuple[str, ...]) -> Figure:
     """Curves at the two ends of the input's range, with maps over all of it if there is one."""
-    escapes, mapped = findings.escapes, len(findings.escapes) > 1
+    state, escapes, mapped = states[0], findings.escapes, len(findings.escapes) > 1
     figure, axes = style.panels(2, 4, widen=0.9) if mapped else style.panels(2, 1, widen=1.6)
     x, ends = escapes[0][1][0].x, escapes[:: max(1, len(escapes) - 1)]
     looks = style.looks(", ".join(filter(None, ["learnt", _setting(u)])) for u, _ in ends)
@@ -76,7 +80,7 @@ def _stationary(findings: Findings, states: tuple[str, ...]) -> Figure:
     figure, axes = style.panels(count, 3, widen=1.05)
     for row, (u, pair) in zip(axes, findings.densities, strict=True):
         plane = dict(zip(states, pair[0].edges, strict=False))
-        quantity = "density" + f" at {_setting(u)}" * bool(u)
+        quantity = f"density at {_setting(u)}" if u else "density"
         _maps(row, plane, [density.values.T for density in pair], quantity)
     return figure
 

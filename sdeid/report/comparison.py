@@ -1,7 +1,7 @@
 """Figures that set one or several fitted models beside the true system."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from matplotlib.figure import Figure
@@ -13,6 +13,7 @@ from sdeid.report import predictions, style
 from sdeid.report.view import View
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import grid
+from sdeid.sde.views import comparable, completed
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,14 @@ class Comparison:
     seed: int
 
     def figures(self) -> Iterator[tuple[str, Figure]]:
+        true, *models = comparable(self.true, *self.models.values())
+        start = torch.cat([self.view.start, true.box[0, len(self.view.start) :]])
+        view = replace(self.view, region=completed(self.view.region, true.box), start=start)
+        return Comparison(
+            true, dict(zip(self.models, models, strict=True)), view, self.seed
+        )._figures()
+
+    def _figures(self) -> Iterator[tuple[str, Figure]]:
         if self._hamiltonian_models:
             yield "hamiltonians", self._hamiltonians()
             yield "gradients", self._gradients()
@@ -70,6 +79,8 @@ class Comparison:
                 figure.colorbar(shading, ax=panel, format="%.4g")
                 panel.locator_params(nbins=4)
                 panel.set(title=f"H{k}: {title}", xlabel=x, ylabel=y)
+        if self.true.structure.timed:
+            figure.supxlabel(f"At t = {float(region[:, -1].mean()):.10g}")
         return figure
 
     @property

@@ -9,7 +9,7 @@ from sdeid.report import style
 from sdeid.report.view import Trace
 from sdeid.sampling.situation import Situation
 from sdeid.sde.base import SDE
-from sdeid.sde.boxes import grid, place
+from sdeid.sde.boxes import free_variables, grid, place
 
 
 def loss_figure(stages: list[str], losses: list[float]) -> Figure:
@@ -48,7 +48,8 @@ def sampling_figure(true: SDE, trace: Trace) -> Figure:
     style.log_axis(errors.yaxis)
     errors.legend()
 
-    names, order = true.structure.variables, np.arange(trace.starts.shape[1])
+    names = true.structure.variables[: free_variables(true.box)]
+    order = np.arange(trace.starts.shape[1])
     if len(names) == 1:
         field.plot(trace.starts[0], order, "k.")
         field.set(xlabel=names[0], ylabel="order picked")
@@ -63,7 +64,9 @@ def sampling_figure(true: SDE, trace: Trace) -> Figure:
     dots = field.scatter(*trace.starts[:2], c=order, s=12, clip_on=False)
     figure.colorbar(dots, ax=field, label="order picked")
     if len(names) == 2:
-        dots = summed.scatter(*trace.candidates, c=trace.cumulative, s=22, marker="s", cmap="magma")
+        dots = summed.scatter(
+            *trace.candidates[:2], c=trace.cumulative, s=22, marker="s", cmap="magma"
+        )
     else:
         dots = summed.hexbin(*trace.candidates[:2], trace.cumulative, gridsize=12, cmap="magma")
         field.set_title("other variables at the centre")

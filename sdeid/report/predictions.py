@@ -14,12 +14,16 @@ CLOUD_PATHS = 5000
 MAX_SWINGS = 30
 
 
+def _start_time(true: SDE, view: View) -> float:
+    return float(view.start[-1]) if true.structure.timed else 0.0
+
+
 def paths_figure(true: SDE, models: dict[str, SDE], view: View, seed: int) -> Figure:
     names = true.structure.states
     times, paths = same_noise_paths(
         true, [*models.values()], view.start[:, None], view.duration, seed
     )
-    paths = paths[..., 0]
+    times, paths = times + _start_time(true, view), paths[..., 0]
     low, high = paths[0].nan_to_num().aminmax(dim=0)  # a runaway model must not flatten the rest
     room = 3 * (high - low) + 1e-3 * true.box.diff(dim=0)[0, : len(names)]
     paths = paths.masked_fill(((paths - (low + high) / 2).abs() > room).any(-1, True), np.nan)
@@ -71,6 +75,10 @@ def cloud_figure(true: SDE, models: dict[str, SDE], view: View, seed: int) -> Fi
         for values, look in zip(ends, style.looks(sdes), strict=True):
             density = np.histogram(values[k], edges)[0] / CLOUD_PATHS / np.diff(edges)
             panel.plot((edges[1:] + edges[:-1]) / 2, density, **look)
-        panel.set(title=f"t = {times[k]:g}", xlabel=true.structure.states[state], ylabel="density")
+        panel.set(
+            title=f"t = {_start_time(true, view) + times[k]:g}",
+            xlabel=true.structure.states[state],
+            ylabel="density",
+        )
     style.legend(figure)
     return figure

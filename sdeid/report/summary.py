@@ -34,7 +34,7 @@ class Summary:
         return ", ".join(str(row[k]) if k in named else f"{k}={row[k]}" for k in keys)
 
     def table(self) -> list[list[str]]:
-        judged = ["problems"] * ("problems" in self.frame)
+        judged = ["problems"] if "problems" in self.frame else []
         rows = [[*self.keys, "finished", *self.metrics, *judged]]
         for row, jobs in self.groups():
             done = jobs[jobs["status"] == "finished"]

@@ -20,6 +20,8 @@ MEANINGS = {
     "misfit": "residuals over what noise explains; 1 is ideal",
     "held_out_score": "log density gained over a random walk, for each held-out row",
     "residual": "estimated RMS error of drift and noise over the domain",
+    "frozen_at": "time at which the equilibria, escape and densities are taken",
+    "diverged": "share of the simulated paths that diverged",
     "n_tracks": "tracks",
     "n_starts": "starting points",
     "n_observations": "states observed after the starts",
@@ -35,7 +37,7 @@ def metrics_table(metrics: dict[str, Any]) -> list[list[str]]:
         [name, number(value), meaning]
         for pattern, meaning in MEANINGS.items()
         for name, value in metrics.items()
-        if re.fullmatch(pattern, name) and value is not None
+        if re.fullmatch(pattern, name) and value is not None and (value or name != "diverged")
     ]
     rows += [["beyond the data", "", text] for text in metrics.get("beyond_data", [])]
     seconds = ", ".join(
@@ -51,7 +53,7 @@ def constants_table(metrics: dict[str, Any]) -> list[list[str]]:
             c["equation"],
             c["term"],
             f"{c['value']:.5g}",
-            f"± {(c['high'] - c['low']) / 2:.2g}" + ", includes zero" * (not c["determined"]),
+            f"± {(c['high'] - c['low']) / 2:.2g}" + ("" if c["determined"] else ", includes zero"),
         ]
         for c in metrics.get("constants", [])
     ]

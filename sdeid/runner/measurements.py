@@ -71,7 +71,7 @@ class Measurements:
         angles = {name: structure.states.index(name) for name in structure.angles}
         labels = dict(
             zip(
-                structure.variables,
+                (*structure.states, *structure.inputs),
                 map(recording.labels.get, states + recording.inputs),
                 strict=True,
             )

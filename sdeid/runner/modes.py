@@ -16,7 +16,7 @@ from sdeid.runner.measurements import Measurements, Source
 from sdeid.runner.plan import Fitting, Plan, Subject, saved_config
 from sdeid.runner.record import Record, read_metrics
 from sdeid.runner.schema import Config, component, given, merged
-from sdeid.runner.simulate import prepare_simulation
+from sdeid.runner.simulate import divergence_metrics, prepare_simulation
 from sdeid.runner.suggest import check_sampler, suggest
 from sdeid.runner.training import train
 from sdeid.sde.structure import Structure
@@ -130,6 +130,8 @@ def _train(config: Config, plan: Plan, record: Record) -> Metrics:
             fit.misfit,
         )
     metrics: Metrics = {"loss": fit.loss, "misfit": fit.misfit, "n_rounds": last.number}
-    metrics |= {"n_starts": last.data.starts, "n_observations": last.data.observations}
+    observations = last.starts * plan.design.paths * (len(plan.design.times) - 1)
+    metrics |= {"n_starts": last.starts, "n_observations": observations}
+    metrics |= divergence_metrics(last.data)
     metrics |= instrument_metrics(fit.model)
     return evaluate(config, plan.subject, last.situation.model, record, metrics, trace)

@@ -63,7 +63,9 @@ class Subject:
         ranges = evaluation.region or {}
         if not isinstance(ranges, dict):
             raise SdeidError("Give evaluation.region as {name: [low, high]}.")
-        region = read_box(definition.domain | ranges, structure.variables, "evaluation.region")
+        region = read_box(
+            definition.domain | ranges, structure.variables, "evaluation.region", structure.timed
+        )
         start = evaluation.start or region[0].lerp(region[1], 0.75)[: structure.dimension].tolist()
         cloud = typed(Cloud, evaluation.cloud, "evaluation.cloud") if evaluation.cloud else None
         lists = {"start": start}
@@ -72,16 +74,20 @@ class Subject:
             if len(values) != structure.dimension or not all(map(is_number, values)):
                 names = ", ".join(structure.states)
                 raise SdeidError(f"Give evaluation.{key} one number each for {names}.")
-        duration = 10 * design.horizon if evaluation.duration is None else evaluation.duration
+        duration = 10 * design.horizon
+        if structure.timed:  # a model knows nothing of the times after its data
+            duration = min(duration, float(system.box[:, -1].diff()) + design.horizon)
+        duration = duration if evaluation.duration is None else evaluation.duration
         require_positive("evaluation.duration", duration)
         survey = Survey(
             typed(Escape, evaluation.escape, "evaluation.escape") if evaluation.escape else None,
             typed(Density, evaluation.density, "evaluation.density")
             if evaluation.density
             else None,
+            evaluation.time,
         )
         survey.check(structure)
-        point = region.new_tensor([*start, *structure.inputs.values()])
+        point = system.points([start], t=system.box[0, -1] if structure.timed else None)[:, 0]
         return cls(system, design, View(region, point, duration, cloud), survey)
 
 

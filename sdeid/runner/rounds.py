@@ -30,7 +30,7 @@ class Rounds:
         situation, variables = done.situation, self._system.structure.variables
         self._cumulative = self._cumulative + situation.residual
         residual = float(situation.residual.square().mean().sqrt())
-        row = {"round": done.number, "n_starts": done.data.starts, "residual": residual}
+        row = {"round": done.number, "n_starts": done.starts, "residual": residual}
         self._rows.append(row | field_errors(self._system, situation.model))
         self._starts += [
             {"round": done.number, **dict(zip(variables, start, strict=True))}

@@ -24,6 +24,7 @@ class Evaluation:
     cloud: Any = None
     escape: Any = None
     density: Any = None
+    time: float | None = None
 
 
 @dataclass

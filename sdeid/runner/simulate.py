@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from sdeid.data.design import Design
-from sdeid.data.ensemble import Ensemble
-from sdeid.data.observe import observe
+from sdeid.data.observe import Data, observe, scheduled_inputs, share_diverged
+from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError
 from sdeid.models.fitted import FittedSDE
 from sdeid.runner.plan import Plan, Subject
-from sdeid.runner.record import Record
+from sdeid.runner.record import Record, log
 from sdeid.runner.schema import Config
 from sdeid.sampling.base import FixedSampler
 from sdeid.sde.base import SDE
-from sdeid.sde.boxes import place
+from sdeid.sde.boxes import free_variables, place
+from sdeid.sde.simulation import divergence_warning, require_survivors
 
 MAX_ROWS = 20_000_000
 TRACKS, STEPS = 20, 1000  # by default, for a model that was fitted to a file
@@ -38,7 +39,10 @@ def prepare_simulation(
         starts = _given_starts(config.starts, system)
     elif isinstance(sampler, FixedSampler):
         generator = torch.Generator().manual_seed(config.seed)
-        starts = place(system.box, sampler.points(system.box.shape[1], design.starts, generator))
+        box = system.box.clone()
+        if system.structure.timed and not config.system:
+            box[1, -1] = box[0, -1]  # a later start would leave the times that were recorded
+        starts = place(box, sampler.points(free_variables(box), design.starts, generator))
     else:
         raise SdeidError("An adaptive sampler needs a fit. Use sampler=uniform, sobol or grid.")
     if starts.shape[1] * design.paths * len(design.times) > MAX_ROWS:
@@ -53,13 +57,24 @@ def prepare_simulation(
             seed: tuple[int, ...] = (config.seed, 1)
             if config.starts:  # or each round of a campaign would repeat the last one's noise
                 seed += tuple(starts.contiguous().view(torch.int64).sum().abs().view(1).tolist())
-            data = observe(model or system, starts.to(plan.device), design, plan.simulator, seed)
-        assert isinstance(data, Ensemble)
+            sde, points = model or system, starts.to(plan.device)
+            data = observe(sde, points, design, plan.simulator, seed, scheduled_inputs(system))
+        assert isinstance(data, Tracks)
+        metrics = divergence_metrics(data)
         with record.stage("write"):
-            write_csv(data, system.structure, record.folder / "trajectories.csv")
-        return {"n_starts": data.starts, "n_observations": data.observations}
+            rows = write_csv(data, system.structure, record.folder / "trajectories.csv")
+        count = starts.shape[1]
+        return {"n_starts": count, "n_observations": rows - count * design.paths} | metrics
 
     return simulate
+
+
+def divergence_metrics(data: Data) -> dict[str, float]:
+    share = share_diverged(data)
+    require_survivors(share)
+    if share:
+        log.warning("%s", divergence_warning(share))
+    return {"diverged": share}
 
 
 def _given_starts(path: str, system: SDE) -> Tensor:

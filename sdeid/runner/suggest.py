@@ -10,7 +10,7 @@ from sdeid.data.design import Design
 from sdeid.errors import SdeidError, require_count, unknown
 from sdeid.learners.equations import Progress
 from sdeid.models.build import bounding_box
-from sdeid.runner.identify import data_metrics, distinct_starts, fit_measurements
+from sdeid.runner.identify import data_metrics, fit_measurements
 from sdeid.runner.measurements import Measurements
 from sdeid.runner.plan import Fitting, Subject
 from sdeid.runner.record import Record
@@ -20,6 +20,7 @@ from sdeid.sampling.base import FixedSampler, Sampler
 from sdeid.sampling.situation import Situation, candidate_set
 from sdeid.sde.boxes import place
 from sdeid.sde.definition import read_box
+from sdeid.sde.structure import TIME
 from sdeid.sde.time_scale import pace
 
 STARTS_FILE = "next_starts.csv"
@@ -44,8 +45,11 @@ def suggest(
     record: Record,
 ) -> dict[str, Any]:
     ranges = (config.system["domain"] if subject else {}) | (config.domain or {})
-    variables, seen = data.structure.variables, torch.cat([data.tracks.states, data.tracks.inputs])
-    if strays := set(ranges) - {*variables, *data.structure.with_velocities().variables}:
+    variables, seen = (
+        data.structure.variables,
+        data.tracks.points(slice(None), data.structure.timed),
+    )
+    if strays := set(ranges) - {TIME, *variables, *data.structure.with_velocities().variables}:
         raise unknown("variable in domain", min(strays), variables)
     spans = dict(zip(variables, bounding_box(seen).T.tolist(), strict=True))
     domain = read_box(spans | {k: v for k, v in ranges.items() if k in spans}, variables, "domain")
@@ -86,10 +90,13 @@ def _situation(
     data: Measurements, fit: Progress, box: Tensor, batch: int | None, seed: int
 ) -> Situation:
     """As if the tracks' distinct beginnings had been a simulated loop's starts."""
-    tracks, names, starts = data.tracks, fit.model.structure.variables, distinct_starts(data)
+    tracks, names, timed = data.tracks, fit.model.structure.variables, fit.model.structure.timed
+    starts = tracks.beginnings(timed).T.nan_to_num().unique(dim=0)
     paths, starts = tracks.starts // len(starts), starts[:: 1 + len(starts) // MOST_STARTS]
     count, points = len(starts), starts.new_zeros(len(names), len(starts))
-    points[[names.index(name) for name in data.structure.variables]] = starts.T
+    points[[names.index(name) for name in replace(data.structure, timed=timed).variables]] = (
+        starts.T
+    )
     batch = batch or min(USUAL_BATCH, max(4, count // 5))
     require_count("sampler.batch", batch, most=MOST_STARTS)
     # A long track soon forgets its start, and tells no more about it.

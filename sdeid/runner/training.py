@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from sdeid.data.observe import Data, observe
+from sdeid.data.observe import Data, observe, share_diverged
 from sdeid.learners.equations import Progress
 from sdeid.models.fitted import FittedSDE
 from sdeid.report.view import Trace
@@ -13,13 +13,16 @@ from sdeid.runner.record import Record
 from sdeid.runner.rounds import Rounds
 from sdeid.runner.schema import Config
 from sdeid.sampling.loop import Round, sample_and_fit
+from sdeid.sde.boxes import free_variables
+from sdeid.sde.simulation import require_survivors
 
 
 def train(config: Config, plan: Plan, record: Record) -> tuple[Round, Trace | None]:
     """Return the last round and, if there were several, their course."""
     system, sampler = plan.subject.system, plan.sampler
-    variables = system.structure.variables
-    several = sampler.first_count(len(variables), plan.design.starts) < plan.design.starts
+    several = (
+        sampler.first_count(free_variables(system.box), plan.design.starts) < plan.design.starts
+    )
     training = replace(plan.training, report=record.note, domain=system.box if several else None)
 
     def simulate(starts: Tensor, number: int) -> Data:
@@ -28,6 +31,7 @@ def train(config: Config, plan: Plan, record: Record) -> tuple[Round, Trace | No
             return observe(system, starts.to(plan.device), plan.design, plan.simulator, seed)
 
     def fit(data: Data, previous: FittedSDE | None, final: bool) -> Progress:
+        require_survivors(share_diverged(data))
         with record.stage("fit"):
             return plan.learner.fit(
                 data, system.structure, training, previous, final or not several

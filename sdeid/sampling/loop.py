@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from sdeid.data.design import Design
-from sdeid.data.observe import Data
+from sdeid.data.observe import Data, joined
 from sdeid.learners.equations import Progress
 from sdeid.models.fitted import FittedSDE
 from sdeid.sampling.base import Sampler
 from sdeid.sampling.situation import Situation, candidate_set
 from sdeid.sde.base import SDE
-from sdeid.sde.boxes import place
+from sdeid.sde.boxes import free_variables, place
 
 
 class Position(NamedTuple):
@@ -33,6 +33,11 @@ class Round(NamedTuple):
     last: bool
     position: Position
 
+    @property
+    def starts(self) -> int:
+        """How many have been observed so far."""
+        return self.situation.starts.shape[1]
+
 
 def sample_and_fit(
     sampler: Sampler,
@@ -50,7 +55,7 @@ def sample_and_fit(
     and whether the budget is spent. The loop ends at the budget, or at the sampler's threshold.
     To resume, it observes the earlier rounds again, so `observe` must repeat its results.
     """
-    generator, variables = torch.Generator().manual_seed(seed), box.shape[1]
+    generator, variables = torch.Generator().manual_seed(seed), free_variables(box)
     picks: tuple[Tensor, ...] = (sampler.first(variables, design.starts, generator),)
     candidates = candidate_set(variables, design.starts, generator)
     known = None
@@ -65,7 +70,7 @@ def sample_and_fit(
     for number in itertools.count(1):
         points = place(box, picks[number - 1])
         more = observe(points, number)
-        data = more if data is None else data.joined(more)  # type: ignore[arg-type]
+        data = more if data is None else joined(data, more)
         if number < len(picks):  # fitted before the resumption
             continue
         starts = torch.cat(picks, dim=1)

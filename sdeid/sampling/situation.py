@@ -12,6 +12,7 @@ from sdeid.models.fitted import FittedSDE
 from sdeid.sampling.surface import Surface
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import grid, place, unit_box
+from sdeid.sde.views import comparable
 
 CANDIDATES = 1600
 
@@ -91,15 +92,15 @@ class Situation:
     @functools.cached_property
     def _measured(self) -> Tensor:
         if self.truth is not None:
-            (f, g), (true_f, true_g) = (
-                s.coefficients(self.points) for s in (self.model, self.truth)
+            (true_f, true_g), (f, g) = (
+                sde.coefficients(self.points) for sde in comparable(self.truth, self.model)
             )
             return (f - true_f).norm(dim=0) + (g.norm(dim=1) - true_g.norm(dim=1)).norm(dim=0)
         # From the data, the error is the posterior deviation, together with whatever the nearest
         # start's equations miss beyond their noise. Raw residuals would mostly map the noise.
         assert self.fit.residuals is not None
         starts, misses, noise = (values.cpu() for values in self.fit.residuals)
-        unit = (starts - self.box[0, :, None]) / self.box.diff(dim=0).T
+        unit = ((starts - self.box[0, :, None]) / self.box.diff(dim=0).T)[: len(self.candidates)]
         nearest = torch.cdist(self.candidates.T, unit.T).argmin(1)
         errors = misses.abs()[:, nearest]
         if self.model.posterior is not None:

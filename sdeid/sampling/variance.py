@@ -11,7 +11,7 @@ from sdeid.models.fitted import Slope
 from sdeid.optim.levenberg_marquardt import factorise
 from sdeid.sampling.base import Sampler
 from sdeid.sampling.situation import Situation
-from sdeid.sde.integrators import rk4
+from sdeid.sde.integrators import drift_step
 
 STEPS = 4
 
@@ -29,7 +29,7 @@ class Variance(Sampler):
     def next(self, situation: Situation) -> Tensor:
         model, design, points = situation.model, situation.design, situation.points
         assert model.posterior is not None
-        d, one = model.structure.dimension, points.new_ones(1)
+        one = points.new_ones(1)
         deviations = situation.deviations
         scales = situation.amplitude_errors(deviations) / (deviations + 1e-300)
         wanted = [
@@ -41,13 +41,7 @@ class Variance(Sampler):
 
         path, h = [points], design.times[-1] / STEPS
         for _ in range(STEPS):
-            x = rk4(
-                lambda x, h, dw, ito: model.increment(x, points[d:], h, dw, True),
-                path[-1][:d],
-                h,
-                points[:0],
-            )
-            path.append(torch.cat([x, points[d:]]).clamp(*model.box[..., None]))
+            path.append(drift_step(model, path[-1], h).clamp(*model.box[..., None]))
         measured = model.sensitivities(
             torch.stack(path, dim=2), one.expand(STEPS + 1) / (STEPS + 1)
         )

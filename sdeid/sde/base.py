@@ -1,93 +1,46 @@
 """The SDE: one type for true systems and fitted models."""
 
-from abc import ABC, abstractmethod
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from sdeid.errors import SdeidError, unknown
+from sdeid.errors import SdeidError
+from sdeid.sde.clock import as_times
+from sdeid.sde.dynamics import Dynamics
+from sdeid.sde.inputs import InputPath, as_numbers, input_columns
 from sdeid.sde.matrices import outer
-from sdeid.sde.simulation import Simulator
-from sdeid.sde.structure import Structure
+from sdeid.sde.simulation import Simulator, divergence_warning
 
 
-def _numbers(values: Any, what: str) -> Tensor:
-    try:
-        return values if isinstance(values, Tensor) else torch.tensor(np.array(values, dtype=float))
-    except (TypeError, ValueError):
-        raise SdeidError(
-            f"{what} are not an array of numbers. Give rows of equal length."
-        ) from None
-
-
-class SDE(ABC):
-    """dx = f(x, u) dt + g(x, u) dW in Itô's sense, for states x and constant inputs u.
-
-    A subclass gives `coefficients`. The methods that users call take one point a row, and return
-    NumPy arrays unless they were given tensors.
+class SDE(Dynamics):
+    """The methods that users call. They take one point a row, and return NumPy arrays unless they
+    were given tensors. `u` holds the inputs, by name or in order. `t` is one time or one for each
+    row, as numbers or dates; only a timed SDE needs it.
     """
 
-    structure: Structure
-    box: Tensor  # (2, variables): the corners of the domain, or of the data for a fitted model
-    default_method = "rk4"
+    @property
+    def schedule(self) -> Mapping[str, Callable[[Tensor], Tensor]]:
+        """The inputs whose default is a function of time."""
+        return {}
 
-    @abstractmethod
-    def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The Itô drift f, (d, ...), and the diffusion g, (d, noises, ...)."""
+    def drift(self, x: Any, u: Any = None, t: Any = None) -> Any:
+        """The Itô drift: (n, d) to (n, d)."""
+        return self._at(x, u, self.ito_drift, t)
 
-    def ito_drift(self, points: Tensor) -> Tensor:
-        return self.coefficients(points)[0]
-
-    def energies(self, points: Tensor) -> Tensor:
-        """H0, H1, ... as (1 + noises, ...)."""
-        raise SdeidError("This SDE is not Hamiltonian. Use its drift and covariance instead.")
-
-    def stratonovich(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The Stratonovich drift f − ½ Σₖ (∇gₖ) gₖ, and g."""
-        f, g = self.coefficients(points)
-        if not g.numel():
-            return f, g
-        slopes = self.along_noise(lambda shifted: self.coefficients(shifted)[1], points, g)
-        return f - slopes.diagonal(dim1=1, dim2=2).sum(-1) / 2, g
-
-    def along_noise(self, field: Callable[[Tensor], Tensor], points: Tensor, g: Tensor) -> Tensor:
-        """(∇field) gₖ for each noise k, by central differences; k follows the field's own axes."""
-        d = len(g)
-        width = (self.box[1] - self.box[0])[:d].to(g).view(d, *[1] * (g.ndim - 1))
-        size = (g / width).abs().amax(0).clamp_min(torch.finfo(g.dtype).tiny ** 0.5)
-        step = torch.finfo(g.dtype).eps ** (1 / 3) / size
-        shift = torch.cat([g * step, g.new_zeros(len(points) - d, *g.shape[1:])])
-        return (field(points[:, None] + shift) - field(points[:, None] - shift)) / (2 * step)
-
-    def increment(self, x: Tensor, u: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
-        """f h + g ΔW, with the Itô or the Stratonovich drift: all that an integrator needs.
-
-        A ΔW with no rows stands for zero, and saves working out g.
-        """
-        points = torch.cat([x, u.expand(-1, *x.shape[1:])])
-        if not len(dw):
-            return (self.ito_drift(points) if ito else self.stratonovich(points)[0]) * h
-        f, g = self.coefficients(points) if ito else self.stratonovich(points)
-        return f * h + (g * dw).sum(1)
-
-    def drift(self, x: Any, u: Any = None) -> Any:
-        """The Itô drift: (n, d) to (n, d). `u` holds the inputs, by name or in order."""
-        return self._at(x, u, self.ito_drift)
-
-    def diffusion(self, x: Any, u: Any = None) -> Any:
+    def diffusion(self, x: Any, u: Any = None, t: Any = None) -> Any:
         """g: (n, d) to (n, d, noises). Data fix it only up to a rotation of the noises."""
-        return self._at(x, u, lambda points: self.coefficients(points)[1])
+        return self._at(x, u, lambda points: self.coefficients(points)[1], t)
 
-    def covariance(self, x: Any, u: Any = None) -> Any:
+    def covariance(self, x: Any, u: Any = None, t: Any = None) -> Any:
         """G = g gᵀ: (n, d) to (n, d, d)."""
-        return self._at(x, u, lambda points: outer(self.coefficients(points)[1]))
+        return self._at(x, u, lambda points: outer(self.coefficients(points)[1]), t)
 
-    def hamiltonians(self, x: Any, u: Any = None) -> Any:
+    def hamiltonians(self, x: Any, u: Any = None, t: Any = None) -> Any:
         """H0, H1, ...: (n, d) to (n, 1 + noises), for states ordered as (p, q)."""
-        return self._at(x, u, self.energies)
+        return self._at(x, u, self.energies, t)
 
     def simulate(
         self,
@@ -98,10 +51,29 @@ class SDE(ABC):
         method: str | None = None,
         step: float | None = None,
     ) -> Any:
-        """One path from each row of `x0`, which holds the states at `times[0]`: (times, n, d)."""
-        instants = _numbers(times, "The times").double().tolist()
-        simulator = Simulator(method, step)
-        return self._at(x0, u, lambda points: simulator.run(self, points, instants, seed), axis=1)
+        """One path from each row of `x0`, which holds the states at `times[0]`: (times, n, d).
+
+        `u`, or any input in it, may also be a function of time, or have a value for each time along
+        a first axis: (times, n or 1, inputs), or (times, n or 1) by name. A path that diverges is
+        NaN from there on.
+        """
+        instants = as_times(times, self.structure.time_unit)
+        if instants.ndim != 1 or not len(instants) or not (instants.diff() > 0).all():
+            raise SdeidError("Give the times as one increasing list, starting with that of x0.")
+        clock, inputs = instants.tolist(), InputPath(u, len(instants))
+
+        def paths(points: Tensor) -> Tensor:
+            def forcing(held: Tensor, part: slice, row: int, t: float) -> Tensor:
+                return self._conditions(inputs.at(row, t), t, points.T).T[:, part, None]
+
+            varies = inputs.varies or self.schedule
+            simulator = Simulator(method, step)
+            states = simulator.run(self, points, clock, seed, forcing if varies else None)
+            if share := float(states[-1, 0].isnan().double().mean()):
+                warnings.warn(divergence_warning(share), RuntimeWarning, stacklevel=4)
+            return states
+
+        return self._at(x0, inputs.at(0, clock[0]), paths, clock[0], axis=1)
 
     # The names below are the interface that torchsde.sdeint expects.
     sde_type = "ito"
@@ -111,14 +83,16 @@ class SDE(ABC):
         return "scalar" if self.structure.noises <= 1 else "general"
 
     def f(self, t: Tensor, y: Tensor) -> Tensor:
-        return self.drift(y)
+        return self.drift(y, t=t)
 
     def g(self, t: Tensor, y: Tensor) -> Tensor:
-        return self.diffusion(y) if self.structure.noises else 0 * y[..., None]
+        return self.diffusion(y, t=t) if self.structure.noises else 0 * y[..., None]
 
-    def _at(self, x: Any, u: Any, compute: Callable[[Tensor], Tensor], axis: int = 0) -> Any:
+    def _at(
+        self, x: Any, u: Any, compute: Callable[[Tensor], Tensor], t: Any = None, axis: int = 0
+    ) -> Any:
         """Check the user's arrays once, and move between their layout and the package's."""
-        states = _numbers(x, "The states")
+        states = as_numbers(x, "The states")
         names = self.structure.states
         if states.ndim not in (1, 2) or states.shape[-1] != len(names):
             raise SdeidError(
@@ -126,36 +100,31 @@ class SDE(ABC):
                 f"Give an array of shape (n, {len(names)}), with columns {', '.join(names)}."
             )
         rows = torch.atleast_2d(states).double()
-        points = torch.cat([rows, self._inputs(u, rows)], dim=1).T.contiguous()
+        points = torch.cat([rows, self._conditions(u, t, rows)], dim=1).T.contiguous()
         result = compute(points)
         result = result.movedim(-1, axis) if states.ndim == 2 else result[..., 0]
         if not isinstance(x, Tensor):
             return result.contiguous().numpy()
         return result.to(x.dtype) if x.is_floating_point() else result
 
-    def points(self, x: Any, u: Any = None) -> Tensor:
-        """States (n, d) and inputs, as the package's (variables, n)."""
-        return self._at(_numbers(x, "The states").double(), u, lambda points: points, axis=1)
+    def points(self, x: Any, u: Any = None, t: Any = None) -> Tensor:
+        """States (n, d), inputs and times, as the package's (variables, n)."""
+        return self._at(as_numbers(x, "The states").double(), u, lambda points: points, t, axis=1)
 
-    def _inputs(self, u: Any, rows: Tensor) -> Tensor:
-        defaults = self.structure.inputs
-        shape = (len(rows), len(defaults))
-        u = {} if u is None else u
-        for name in u if isinstance(u, Mapping) else ():
-            if name not in defaults:
-                raise unknown("input", name, defaults)
-
-        def tensor(values: Any) -> Tensor:
-            return _numbers(values, "The inputs").to(rows)
-
-        try:
-            if isinstance(u, Mapping):
-                columns = [tensor(value).expand(len(rows)) for value in {**defaults, **u}.values()]
-                return torch.stack(columns, dim=1) if columns else rows.new_empty(shape)
-            if not defaults:
-                raise SdeidError("This SDE has no inputs. Leave u out.")
-            return (tensor(u).reshape(-1, 1) if len(defaults) == 1 else tensor(u)).expand(shape)
-        except RuntimeError:
+    def _conditions(self, u: Any, t: Any, rows: Tensor) -> Tensor:
+        """The columns that follow the states: the inputs, and then the time if the SDE is timed."""
+        structure = self.structure
+        if structure.timed and t is None:
+            raise SdeidError("This SDE depends on time. Give t, once or for each row.")
+        if t is None or not (structure.timed or self.schedule):
+            return input_columns(u, structure.inputs, rows)
+        times = as_times(t, structure.time_unit).to(rows).flatten()
+        if len(times) not in (1, len(rows)):
             raise SdeidError(
-                f"u does not fit the states. Give {', '.join(defaults)} once, or as shape {shape}."
-            ) from None
+                f"t has {len(times)} times for {len(rows)} rows. Give one, or one each."
+            )
+        scheduled = {name: formula(times) for name, formula in self.schedule.items()}
+        columns = input_columns(u, structure.inputs | scheduled, rows)
+        if not structure.timed:
+            return columns
+        return torch.cat([columns, times.expand(len(rows))[:, None]], dim=1)

@@ -10,8 +10,14 @@ def unit_box(variables: int) -> Tensor:
     return torch.tensor([[0.0], [1.0]], dtype=torch.float64).repeat(1, variables)
 
 
+def free_variables(box: Tensor) -> int:
+    """How many variables have a range. Only the time, which comes last, can lack one."""
+    return int((box[1] > box[0]).sum())
+
+
 def place(box: Tensor, unit: Tensor) -> Tensor:
-    """Map points of the unit cube, (variables, n), into the box."""
+    """Map points of the unit cube, (variables, n), into the box. A fixed time needs no row."""
+    unit = torch.nn.functional.pad(unit, (0, 0, 0, box.shape[1] - len(unit)))
     return torch.lerp(box[0, :, None], box[1, :, None], unit)
 
 

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from sdeid.errors import SdeidError, is_number, unknown
 from sdeid.sde import formulas
+from sdeid.sde.structure import TIME
+from sdeid.sde.walls import Wall
 
 log = logging.getLogger(__name__)
 
 MAX_VARIABLES = 32
+WALL_KEYS = ("low", "high", "velocity", "restitution")
 
 Names = Mapping[str, sympy.Expr]
 
@@ -25,7 +28,7 @@ class Definition:
 
     states: list[str] = field(default_factory=list)
     parameters: dict[str, float] = field(default_factory=dict)
-    inputs: dict[str, float] = field(default_factory=dict)
+    inputs: dict[str, float | str] = field(default_factory=dict)
     domain: dict[str, Any] = field(default_factory=dict)
     hamiltonian: Any = None
     noise_hamiltonians: Any = None
@@ -36,6 +39,20 @@ class Definition:
     walls: dict[str, Any] = field(default_factory=dict)
     known: list[str] = field(default_factory=list)
     angles: list[str] = field(default_factory=list)
+    time_unit: str = ""
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.states, *self.inputs, *self.parameters]
+
+    @property
+    def timed(self) -> bool:
+        """Whether it speaks of the time. A state, input or parameter called t is not the time."""
+        return TIME not in self.names and (TIME in self.domain or TIME in self.names_in_formulas())
+
+    def names_in_formulas(self) -> list[str]:
+        parts = self.hamiltonian, self.noise_hamiltonians, self.drift, self.diffusion
+        return formulas.NAME.findall(str((*parts, self.covariance)))
 
 
 def read_hamiltonians(
@@ -126,8 +143,15 @@ def ito_correction(g: sympy.Matrix, states: Sequence[str]) -> sympy.Matrix:
     return sum(columns, sympy.zeros(len(x), 1))
 
 
-def read_box(ranges: Mapping[str, Any], variables: tuple[str, ...], key: str) -> Tensor:
-    """The corners, (2, variables), of a box written as {name: [low, high]}."""
+def read_box(
+    ranges: Mapping[str, Any], variables: tuple[str, ...], key: str, timed: bool = False
+) -> Tensor:
+    """The corners, (2, variables), of a box written as {name: [low, high]}.
+
+    If `timed`, the time may have no range, and is then fixed at 0.
+    """
+    if timed and TIME not in ranges:
+        return torch.nn.functional.pad(read_box(ranges, variables[:-1], key), (0, 1))
     corners = []
     for name in ranges:
         if name not in variables:
@@ -140,6 +164,40 @@ def read_box(ranges: Mapping[str, Any], variables: tuple[str, ...], key: str) ->
             raise SdeidError(f"Give {key}.{name} as [low, high], with low below high.")
         corners.append(ends)
     return torch.tensor(corners, dtype=torch.float64).T
+
+
+def read_walls(
+    entries: Mapping[str, Any], states: tuple[str, ...], parameters: Mapping[str, Any]
+) -> tuple[Wall, ...]:
+    """From {state: {low, high, velocity, restitution}}, whose numbers may be formulas."""
+    walls = []
+    for name, entry in entries.items():
+        where = f"system.walls.{name}"
+        if not isinstance(entry, Mapping) or not {"low", "high"} & set(entry):
+            raise SdeidError(f"Give {where} a position, as {{low: 0}} or {{high: 1}}.")
+        for key in entry:
+            if key not in WALL_KEYS:
+                raise unknown(f"key in {where}", key, WALL_KEYS)
+        for state in (name, entry.get("velocity", name)):
+            if state not in states:
+                raise unknown(f"state in {where}", state, states)
+        values = {
+            key: float(formulas.parse(formula, parameters, f"{where}.{key}"))
+            for key, formula in entry.items()
+            if key != "velocity"
+        }
+        velocity = states.index(entry["velocity"]) if "velocity" in entry else None
+        restitution = values.get("restitution", 1.0)
+        if not 0 <= restitution <= 1 or (restitution != 1 and velocity is None):
+            raise SdeidError(f"Set {where}.restitution from 0 to 1, and name its velocity.")
+        if not values.get("low", -torch.inf) < values.get("high", torch.inf):
+            raise SdeidError(f"Set {where}.low below {where}.high.")
+        walls += [
+            Wall(states.index(name), values[key], side, velocity, restitution)
+            for key, side in (("low", 1), ("high", -1))
+            if key in values
+        ]
+    return tuple(walls)
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -165,7 +223,7 @@ def _by_state(entries: Any, states: list[str], key: str) -> dict[str, Any]:
 def check_names(definition: Definition) -> None:
     if not 1 <= len(definition.states) <= MAX_VARIABLES - len(definition.inputs):
         raise SdeidError(f"List from 1 to {MAX_VARIABLES} states and inputs in system.states.")
-    names = [*definition.states, *definition.inputs, *definition.parameters]
+    names = definition.names
     for name in names:
         if not formulas.NAME.fullmatch(name):
             raise SdeidError(f"'{name}' cannot be a name. Use letters, digits and underscores.")
@@ -175,20 +233,10 @@ def check_names(definition: Definition) -> None:
         if name not in definition.states:
             raise unknown("state in system.angles", name, definition.states)
     for name, value in definition.inputs.items():
-        if not is_number(value):
+        if not isinstance(value, str) and not is_number(value):
             raise SdeidError(f"system.inputs.{name} is {value}. Set it to a finite number.")
-    parts = (definition.hamiltonian, definition.noise_hamiltonians)
-    used = formulas.NAME.findall(
-        str(
-            (
-                *parts,
-                definition.drift,
-                definition.diffusion,
-                definition.covariance,
-                definition.walls,
-            )
-        )
-    )
+    others = str((definition.walls, list(definition.inputs.values())))
+    used = definition.names_in_formulas() + formulas.NAME.findall(others)
     for name in definition.parameters:
         if name not in used:
             log.warning("The parameter '%s' is in no formula, so it has no effect.", name)

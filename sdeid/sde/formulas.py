@@ -8,15 +8,13 @@ import itertools
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sympy
 from sympy.printing.str import StrPrinter
 
 from sdeid.errors import SdeidError, unknown
-
-if TYPE_CHECKING:
-    from sdeid.sde.structure import Structure
+from sdeid.sde.structure import Structure
 
 MAX_LENGTH = 4000
 MAX_NESTING = 20
@@ -84,12 +82,12 @@ def _slope(expression: sympy.Expr, name: str) -> sympy.Expr:
 
 def parse(formula: object, names: Mapping[str, sympy.Expr], where: str) -> sympy.Expr:
     """Turn text, or a number, into an expression in `names`. `where` labels any error."""
-    written = " ".join(str(formula).split())
+    source_text = " ".join(str(formula).split())
     try:
-        if len(written) > MAX_LENGTH:
+        if len(source_text) > MAX_LENGTH:
             raise SdeidError(f"It is longer than {MAX_LENGTH} characters. Shorten it.")
         # The prefix lets Python's keywords, such as lambda, serve as names.
-        source = NAME.sub(r"_\g<0>", written.replace("^", "**").replace("−", "-"))
+        source = NAME.sub(r"_\g<0>", source_text.replace("^", "**").replace("−", "-"))
         expression = _build(ast.parse(source, mode="eval").body, {"pi": sympy.pi, **names}, 0)
         if expression.has(sympy.I, sympy.nan, sympy.zoo, sympy.oo, -sympy.oo):
             raise ArithmeticError
@@ -100,14 +98,13 @@ def parse(formula: object, names: Mapping[str, sympy.Expr], where: str) -> sympy
         cause = str(error)
     except SyntaxError:
         cause = "It is not valid arithmetic. Check the brackets, and write products as 2*x."
-        cause += " In YAML, quote a formula with a comma." * (
-            written.count("(") > written.count(")")
-        )
+        if source_text.count("(") > source_text.count(")"):
+            cause += " In YAML, quote a formula with a comma."
     except (RecursionError, MemoryError):
         cause = "It has too many terms or brackets. Simplify it."
     except (ArithmeticError, ValueError):
         cause = "Its value is not a finite real number. Check its divisions, roots and powers."
-    shown = written if len(written) <= 60 else written[:57] + "..."
+    shown = source_text if len(source_text) <= 60 else source_text[:57] + "..."
     raise SdeidError(f"Cannot read {where} = '{shown}'. {cause}")
 
 

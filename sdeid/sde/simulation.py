@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,17 +15,24 @@ from torch import Tensor
 
 from sdeid.errors import SdeidError, require_count, require_positive, unknown
 from sdeid.resources import chunks, parallel_map, require_memory
+from sdeid.sde.dynamics import Dynamics
 from sdeid.sde.integrators import METHODS, RESOLUTION, rk4_levy
-from sdeid.sde.time_scale import pace
-
-if TYPE_CHECKING:
-    from sdeid.sde.base import SDE
+from sdeid.sde.structure import advanced
+from sdeid.sde.time_scale import pace, with_frequency
 
 CHUNK = 65536  # state components a chunk
 MIN_STEPS = 16  # so that even a linear system shows the roughness of its paths
 MAX_STEPS = 10_000_000
+LARGEST = 1e100  # a state beyond this has diverged: its powers would overflow
+PROBE_TIMES, PROBE_STARTS = 32, 4  # at which a run's time dependence is judged
 
 Noise = Callable[[float], Tensor]  # the Wiener increments, (noises, n), over the next step h
+# Makes inputs vary along the paths. It takes the rows after the states, (rows, starts, 1), the
+# starts that they belong to, the index of the last observation time, and the time itself.
+Forcing = Callable[[Tensor, slice, int, float], Tensor]
+# Receives some starts, the index of a time, the states there, (d, starts, paths), and which of the
+# paths hit a wall since the last time.
+Keep = Callable[[slice, int, Tensor, Tensor | None], None]
 
 
 def wiener(noises: int, like: Tensor, seed: int | Sequence[int]) -> Noise:
@@ -53,13 +61,16 @@ class Simulator:
         if self.step is not None:
             require_positive("simulation.step", self.step)
 
-    def suited_to(self, sde: SDE, starts: Tensor, times: Sequence[float]) -> Simulator:
+    def suited_to(
+        self, sde: Dynamics, starts: Tensor, times: Sequence[float], forcing: Forcing | None = None
+    ) -> Simulator:
         """Fill in the method, and a step that resolves the motion."""
-        instants = np.asarray(times)
-        if instants.ndim != 1 or not len(instants) or not np.all(np.diff(instants) > 0):
-            raise SdeidError("Give the times as one increasing list, starting with that of x0.")
+        if not np.all(np.diff(times) > 0):
+            raise SdeidError("The times do not increase. List them in order, after the start.")
         method, duration = self.method or sde.default_method, times[-1] - times[0]
-        step = self.step or min(RESOLUTION[method] / pace(sde, starts), duration / MIN_STEPS or 1)
+        step = self.step or min(
+            RESOLUTION[method] / _pace_over(sde, starts, times, forcing), duration / MIN_STEPS or 1
+        )
         if not duration <= MAX_STEPS * step:
             raise SdeidError(
                 f"Reaching t = {times[-1]:g} in steps of {step:.3g} takes over {MAX_STEPS:,} "
@@ -68,63 +79,163 @@ class Simulator:
         return Simulator(method, step)
 
     def walk(
-        self, sde: SDE, points: Tensor, times: Sequence[float], noise: Noise
+        self, sde: Dynamics, points: Tensor, times: Sequence[float], noise: Noise
     ) -> Iterator[Tensor]:
-        """Yield the states at each of `times`. Steps are shortened to land on them exactly."""
+        """Yield the states at each of `times`. Steps are shortened to land on them exactly.
+
+        A timed SDE's clock starts from the points' last row, and advances as `times` do.
+        """
+        x, u = points.tensor_split([sde.structure.dimension])
+        conditions = functools.partial(_conditions, sde, u, times, None, slice(None))
+        return (x for x, _ in self._steps(sde, x, conditions, times, noise))
+
+    def spread(
+        self,
+        sde: Dynamics,
+        starts: Tensor,
+        times: Sequence[float],
+        seed: Sequence[int],
+        keep: Keep,
+        paths: int = 1,
+        perturbation: float = 0.0,
+        forcing: Forcing | None = None,
+    ) -> None:
+        """Walk so many paths from each start, (variables, n), a chunk of starts on each core."""
         d = sde.structure.dimension
-        return (x for x, _ in self.bounce(sde, points[:d], points[d:], times, noise))
 
-    def bounce(
-        self, sde: SDE, x: Tensor, u: Tensor, times: Sequence[float], noise: Noise
-    ) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """The same walk. With the states comes which paths hit a wall since the last time."""
-        assert self.method is not None
-        assert self.step is not None
-        scheme = METHODS[self.method]
+        def simulate(part: slice) -> None:
+            points = starts[:, part, None].detach()
+            x = points[:d].expand(-1, -1, paths)
+            if perturbation:
+                x = x + wiener(d, x, (*seed, part.start, 1))(perturbation**2)
+            noise = wiener(sde.structure.noises, x, (*seed, part.start))
+            conditions = functools.partial(_conditions, sde, points[d:], times, forcing, part)
+            for index, (cloud, hit) in enumerate(self._steps(sde, x, conditions, times, noise)):
+                keep(part, index, cloud, hit)
 
-        def increment(x: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
-            return sde.increment(x, u, h, dw, ito)
+        size = CHUNK * (3 if starts.dtype == torch.float32 else 1) // (d * paths)
+        parallel_map(simulate, chunks(starts.shape[1], size, starts.device), starts.device)
 
-        yield x, None
-        for start, end in itertools.pairwise(times):
-            count = max(1, math.ceil((end - start) / self.step - 1e-9))
-            h, hit = (end - start) / count, None
-            for _ in range(count):
-                dw = torch.cat([noise(h), noise(h / 12)]) if scheme is rk4_levy else noise(h)
-                x = scheme(increment, x, h, dw)
-                for wall in sde.structure.walls:
-                    hit = wall.bounce(x) if hit is None else hit | wall.bounce(x)
-            yield x, hit
-
-    def run(self, sde: SDE, starts: Tensor, times: Sequence[float], seed: int) -> Tensor:
+    def run(
+        self,
+        sde: Dynamics,
+        starts: Tensor,
+        times: Sequence[float],
+        seed: int,
+        forcing: Forcing | None = None,
+    ) -> Tensor:
         """One path from each start, (variables, n), as (times, d, n)."""
         require_count("seed", seed, least=0)
         if any(wall.behind(starts).any() for wall in sde.structure.walls):
             raise SdeidError("A start is behind a wall. Move it to the allowed side.")
-        simulator = self.suited_to(sde, starts, times)
+        simulator = self.suited_to(sde, starts, times, forcing)
         shape = (len(times), sde.structure.dimension, starts.shape[1])
         remedy = "Simulate fewer paths or times."
         require_memory(8 * math.prod(shape), starts.device, "The paths", remedy)
         paths = starts.new_empty(shape)
 
-        def fill(part: slice) -> None:
-            points = starts[:, part].detach()
-            noise = wiener(sde.structure.noises, points, (seed, part.start))
-            for index, x in enumerate(simulator.walk(sde, points, times, noise)):
-                paths[index, :, part] = x
+        def keep(part: slice, index: int, cloud: Tensor, hit: Tensor | None) -> None:
+            paths[index, :, part] = cloud[..., 0]
 
-        parallel_map(fill, chunks(shape[2], CHUNK // shape[1], starts.device), starts.device)
-        simulator.check_finite(paths, times)
+        simulator.spread(sde, starts, times, (seed,), keep, forcing=forcing)
+        end_diverged(paths)
+        require_survivors(float(paths[-1, 0].isnan().double().mean()))
         return paths
 
-    def check_finite(self, values: Tensor, times: Sequence[float]) -> None:
-        """`values` holds states, or statistics of them, with time as its first axis."""
-        # Beyond 1e100 squares overflow further on; NaN fails the comparison too.
-        sound = values.flatten(1).sum(1).abs() < 1e100
-        if not sound.all():
-            raise SdeidError(
-                f"The simulation diverged, or left the formulas' range, by t = "
-                f"{times[int(sound.int().argmin())]:.3g}. Check the formulas and the domain, "
-                f"shorten the time, or set simulation.step (in Python, step=) below "
-                f"{self.step:.3g}. A fitted model may also throw out paths beyond its data."
-            )
+    def _steps(
+        self,
+        sde: Dynamics,
+        x: Tensor,
+        conditions: Callable[[int, float], Tensor],
+        times: Sequence[float],
+        noise: Noise,
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """The states at each time, and which paths hit a wall since the last one."""
+        assert self.method is not None
+        assert self.step is not None
+        scheme = METHODS[self.method]
+
+        def increment(row: int, t: float, x: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
+            return sde.increment(x, conditions(row, t), h, dw, ito)
+
+        yield x, None
+        for row, (start, end) in enumerate(itertools.pairwise(times)):
+            count = max(1, math.ceil((end - start) / self.step - 1e-9))
+            a, h, hit = functools.partial(increment, row), (end - start) / count, None
+            for k in range(count):
+                dw = torch.cat([noise(h), noise(h / 12)]) if scheme is rk4_levy else noise(h)
+                x = scheme(a, start - times[0] + k * h, x, h, dw)
+                for wall in sde.structure.walls:
+                    hit = wall.bounce(x) if hit is None else hit | wall.bounce(x)
+            yield x, hit
+
+
+def _conditions(
+    sde: Dynamics,
+    u: Tensor,
+    times: Sequence[float],
+    forcing: Forcing | None,
+    part: slice,
+    row: int,
+    elapsed: float,
+) -> Tensor:
+    """The inputs and the time, so long after they were `u`."""
+    u = advanced(u, elapsed, sde.structure.timed)
+    return forcing(u, part, row, times[0] + elapsed) if forcing else u
+
+
+def _pace_over(
+    sde: Dynamics, starts: Tensor, times: Sequence[float], forcing: Forcing | None
+) -> float:
+    """The pace at the starts, under the inputs and at the times that the run will pass through."""
+    duration = times[-1] - times[0]
+    if not duration or not (sde.structure.timed or forcing):
+        return pace(sde, starts)
+    d, part = sde.structure.dimension, slice(None, None, max(1, starts.shape[1] // PROBE_STARTS))
+    x, u = starts[:, part, None].tensor_split([d])
+    # The squares are unevenly spaced, so that no period falls in step with the probes.
+    instants = (duration * np.linspace(0.05, 0.99, PROBE_TIMES) ** 2).tolist()
+    rows = [bisect.bisect(times, times[0] + elapsed) - 1 for elapsed in instants]
+
+    def conditions(shift: float) -> Tensor:
+        columns = [
+            _conditions(sde, u, times, forcing, part, row, elapsed + shift)
+            for row, elapsed in zip(rows, instants, strict=True)
+        ]
+        return torch.cat(columns, dim=2).flatten(1)
+
+    probes = torch.cat([x.expand(-1, -1, PROBE_TIMES).flatten(1), conditions(0.0)])
+    rate = max(pace(sde, starts), pace(sde, probes))
+    if not forcing or not sde.structure.inputs:
+        return rate
+    # With this least rate, the shifted probes stay within the times.
+    rate = max(rate, 5 / duration)
+    return with_frequency(rate, lambda shift: conditions(shift)[: len(sde.structure.inputs)])
+
+
+def diverged(states: Tensor) -> Tensor:
+    """Which of the states, (d, ...), have overflowed or left their formulas' range."""
+    return ~(states.abs() < min(LARGEST, torch.finfo(states.dtype).max)).all(0)
+
+
+def end_diverged(paths: Tensor) -> None:
+    """In place, make each path in (times, d, ...) NaN from where it first diverged."""
+    if not paths.sum().abs() < LARGEST:
+        ended = diverged(paths.transpose(0, 1)).cumsum(0) > 0
+        paths.masked_fill_(ended[:, None], math.nan)
+
+
+def divergence_warning(share: float) -> str:
+    return (
+        f"{100 * share:.3g}% of the paths diverged, or left the formulas' range, and end early. "
+        "If the SDE does not explode, lower simulation.step (in Python, step=)."
+    )
+
+
+def require_survivors(share_diverged: float) -> None:
+    if share_diverged == 1:
+        raise SdeidError(
+            "Every path of the simulation diverged, or left the formulas' range. Check the "
+            "formulas and the domain, shorten the time, or lower simulation.step (in Python, "
+            "step=). A fitted model may also throw out paths beyond its data."
+        )

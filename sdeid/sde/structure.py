@@ -5,11 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor
 
 from sdeid.sde.walls import Wall
 
 TIME = "t"
+
+
+def advanced(rows: Tensor, elapsed: float | Tensor, timed: bool) -> Tensor:
+    """Points, or their rows after the states, so much later. Only a timed SDE's last row moves."""
+    return torch.cat([rows[:-1], rows[-1:] + elapsed]) if timed else rows
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class Structure:
     walls: tuple[Wall, ...] = ()
     angles: tuple[str, ...] = ()  # states, in radians, in which f and g are periodic
     timed: bool = False  # whether f or g depends on the time, which is then the last variable
+    time_unit: str = ""  # such as "s" or "days"; dates count from 1970 in it
 
     @property
     def dimension(self) -> int:

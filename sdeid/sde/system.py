@@ -1,8 +1,11 @@
 """An SDE given by formulas: the built-in systems, and users' own."""
 
 import functools
+import math
+from collections.abc import Callable, Mapping
 
 import sympy
+import torch
 from torch import Tensor
 
 from sdeid.errors import SdeidError, unknown
@@ -16,11 +19,11 @@ from sdeid.sde.definition import (
     read_covariance,
     read_fields,
     read_hamiltonians,
+    read_walls,
 )
 from sdeid.sde.matrices import clipped_cholesky
 from sdeid.sde.program import STEP, Program
-from sdeid.sde.structure import Structure
-from sdeid.sde.walls import read_walls
+from sdeid.sde.structure import TIME, Structure
 
 
 class System(SDE):
@@ -33,8 +36,9 @@ class System(SDE):
     def __init__(self, definition: Definition) -> None:
         check_names(definition)
         states = tuple(definition.states)
-        variables = (*states, *definition.inputs)
-        self.box = read_box(definition.domain, variables, "system.domain")
+        timed = definition.timed
+        variables = (*states, *definition.inputs, *([TIME] if timed else []))
+        self.box = read_box(definition.domain, variables, "system.domain", timed)
         self._symbols = [formulas.symbol(name) for name in variables]
         names = dict(zip(variables, self._symbols, strict=True))
         for name, value in definition.parameters.items():
@@ -60,8 +64,8 @@ class System(SDE):
             False: drift - correction if ito else drift,
         }
         known = {name: self._known_drift(name, states) for name in definition.known}
-        inputs = dict(definition.inputs)
         constants = {name: names[name] for name in definition.parameters}
+        inputs, self._schedule = _read_inputs(definition, constants)
         walls = read_walls(definition.walls, states, constants)
         if any(wall.behind(self.box.T).any() for wall in walls):
             raise SdeidError("system.domain reaches behind a wall. End it at the wall.")
@@ -73,8 +77,14 @@ class System(SDE):
             known,
             walls,
             tuple(definition.angles),
+            timed,
+            definition.time_unit,
         )
         self._program = functools.cache(self._compile)
+
+    @property
+    def schedule(self) -> Mapping[str, Callable[[Tensor], Tensor]]:
+        return self._schedule
 
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
         f, g = self._fields(points, ito=True)
@@ -121,3 +131,26 @@ class System(SDE):
         if any(self._g.row(states.index(name))):
             raise SdeidError(f"{name} has noise, so it cannot be in system.known. Remove it there.")
         return formulas.text(self._drifts[True][states.index(name)])
+
+
+def _read_inputs(
+    definition: Definition, constants: Mapping[str, sympy.Expr]
+) -> tuple[dict[str, float], dict[str, Callable[[Tensor], Tensor]]]:
+    """Each input's value at t = 0, and the functions of those that are formulas in t."""
+    time = formulas.symbol(TIME)
+    names = constants if TIME in definition.names else {**constants, TIME: time}
+    values: dict[str, float] = {}
+    schedule: dict[str, Callable[[Tensor], Tensor]] = {}
+    for name, entry in definition.inputs.items():
+        formula = formulas.parse(entry, names, f"system.inputs.{name}")
+        function = functools.partial(_evaluate, Program([time], [formula]))
+        values[name] = float(function(torch.zeros((), dtype=torch.float64)))
+        if not math.isfinite(values[name]):
+            raise SdeidError(f"system.inputs.{name} is not finite at t = 0. Correct its formula.")
+        if formula.has(time):
+            schedule[name] = function
+    return values, schedule
+
+
+def _evaluate(program: Program, times: Tensor) -> Tensor:
+    return program([times])[0]

@@ -1,27 +1,49 @@
 """How fast an SDE moves, so that a step can be chosen for it in any units."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from sdeid.sde.boxes import volume_points
-from sdeid.sde.integrators import rk4
-
-if TYPE_CHECKING:
-    from sdeid.sde.base import SDE
+from sdeid.sde.dynamics import Dynamics
+from sdeid.sde.integrators import drift_step
+from sdeid.sde.structure import advanced
 
 PROBES = 128
 
 
-def pace(sde: SDE, starts: Tensor) -> float:
+def pace(sde: Dynamics, starts: Tensor) -> float:
     """1 / (the shortest time scale that matters), judged at the starts and across the box."""
     some_starts = starts[:, :: max(1, starts.shape[1] // PROBES)].detach().cpu().double()
     points = torch.cat([volume_points(sde.box, PROBES), some_starts], dim=1)
     rate = max(_typical(_linear_rates(sde, points)), _typical(_crossing_rates(sde, points)), 1e-100)
+    if sde.structure.timed and rate > 1e-100:
+        # The probes are spread in time, since at one instant a sinusoid may be flat.
+        points = advanced(points, torch.linspace(0, 1, points.shape[1]).double() / rate, True)
+
+        def coefficients(shift: float) -> Tensor:
+            f, g = sde.coefficients(advanced(points, shift, True))
+            return torch.cat([f, g.flatten(0, 1)])
+
+        rate = with_frequency(rate, coefficients)
     return max(rate, _typical(_bending_rates(sde, points, 0.05 / rate)))
+
+
+def with_frequency(rate: float, signals: Callable[[float], Tensor]) -> float:
+    """The larger of `rate` and the angular frequency ‖s″‖ / ‖s′‖ of the fastest signal.
+
+    `signals` gives their values, (signals, probes), after a shift in time.
+    """
+    for _ in range(8):  # a frequency near 1 / h is aliased, and is measured again with a finer h
+        h = 0.01 / rate
+        behind, centre, ahead = (signals(shift).nan_to_num(0, 0, 0) for shift in (-h, 0.0, h))
+        slope = (ahead - behind).norm(dim=1) / 2 + 1e-9 * centre.norm(dim=1) + 1e-300
+        ratio = float(((ahead - 2 * centre + behind).norm(dim=1) / slope).max())
+        rate = max(rate, min(ratio, 2) / h)
+        if ratio < 0.1:
+            break
+    return rate
 
 
 def _typical(rates: Tensor) -> float:
@@ -33,7 +55,7 @@ def _typical(rates: Tensor) -> float:
     return float(max(rates.square().mean().sqrt(), rates.max() / 10))
 
 
-def _linear_rates(sde: SDE, points: Tensor) -> Tensor:
+def _linear_rates(sde: Dynamics, points: Tensor) -> Tensor:
     """ρ(∇f) + Σₖ ρ(∇gₖ)², with ρ the spectral radius."""
     shift = torch.diag(1e-6 * (sde.box[1] - sde.box[0]))[:, : sde.structure.dimension, None]
     ahead, behind = (sde.coefficients(points[:, None] + sign * shift) for sign in (1, -1))
@@ -43,24 +65,21 @@ def _linear_rates(sde: SDE, points: Tensor) -> Tensor:
     return radius[:, 0] + radius[:, 1:].square().sum(1)
 
 
-def _crossing_rates(sde: SDE, points: Tensor) -> Tensor:
+def _crossing_rates(sde: Dynamics, points: Tensor) -> Tensor:
     """How often the drift or the noise would carry a path across a quarter of the box."""
     f, g = sde.coefficients(points)
     width = (sde.box[1] - sde.box[0])[: len(f), None]
     return 4 * (f.abs() / width + g.square().sum(1) / width**2).amax(0)
 
 
-def _bending_rates(sde: SDE, points: Tensor, h: float) -> Tensor:
+def _bending_rates(sde: Dynamics, points: Tensor, h: float) -> Tensor:
     """The λ for which dx = λx dt has the same Runge–Kutta error, (λh)⁴/120 of a step.
 
     It is large where a path sweeps through fine features, which a Jacobian does not show.
     """
-    x, u = points[: sde.structure.dimension], points[sde.structure.dimension :]
-
-    def step(x: Tensor, h: float) -> Tensor:
-        return rk4(lambda x, h, dw, ito: sde.increment(x, u, h, dw, True), x, h, x[:0])
-
-    fine = step(step(x, h / 2), h / 2)
+    d = sde.structure.dimension
+    x, coarse = points[:d], drift_step(sde, points, h)[:d]
+    fine = drift_step(sde, drift_step(sde, points, h / 2), h / 2)[:d]
     move = (fine - x).square().nanmean(1, keepdim=True).sqrt().clamp_min(1e-150)
     # A kink in the drift spoils the order at a few points; they should not set the step for all.
-    return ((120 * (step(x, h) - fine).abs() / move).amax(0) ** 0.25 / h).clamp_max(1 / h)
+    return ((120 * (coarse - fine).abs() / move).amax(0) ** 0.25 / h).clamp_max(1 / h)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sdeid.data.design import Design
-from sdeid.data.ensemble import Ensemble
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError, is_number
 from sdeid.learners.base import Method, Training
@@ -65,14 +64,14 @@ class Transition(Method):
 
     def fit(
         self,
-        data: Ensemble | Tracks,
+        data: Tracks,
         structure: Structure,
         training: Training,
         previous: FittedSDE | None = None,
         final: bool = True,
     ) -> Progress:
-        structure, simulated = self.assumed(structure), isinstance(data, Ensemble)
-        tracks = data.tracks() if isinstance(data, Ensemble) else data.without_gaps()
+        structure, simulated = self.assumed(structure), data.design is not None
+        tracks = data.without_diverged() if simulated else data.without_gaps()
         require_clear(tracks.observations)
         training = self.suited(training)
         families = training.families
