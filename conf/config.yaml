@@ -75,6 +75,7 @@ hydra:
       Choose from each group with group=option:
 
       $APP_CONFIG_GROUPS
-      Set any of these with key=value, such as system.parameters.sigma=0.3:
+      Set any of these with key=value, such as system.parameters.sigma=0.3.
+      To see the defaults filled in, run sdeid --cfg job.
 
       $CONFIG

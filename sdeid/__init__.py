@@ -9,6 +9,7 @@ from sdeid.errors import SdeidError
 if TYPE_CHECKING:
     from os import PathLike
 
+    from sdeid.learners.base import Method
     from sdeid.models.fitted import FittedSDE
     from sdeid.sde.base import SDE
 
@@ -23,7 +24,7 @@ def fit(
     *,
     columns: dict[str, Any] | None = None,
     layout: str | None = None,
-    learner: str = "transition",
+    learner: str | Method = "transition",
     model: str | None = None,
     order: int | None = None,
     exposure: float | None = None,

@@ -18,10 +18,6 @@ Result = TypeVar("Result")
 CACHED_VALUES = 400_000
 GPU_CHUNK_FACTOR = 128
 
-# Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then it returns
-# every chunk's temporaries to the system, and a fifth of the time goes into page faults.
-torch.empty(30 << 20, dtype=torch.uint8)
-
 
 def chunks(count: int, size: int, device: torch.device) -> list[slice]:
     """Cut `range(count)` into even slices of at most `size`, a number chosen to fit a CPU cache.
@@ -47,6 +43,13 @@ def parallel_sum(
         return functools.reduce(lambda a, b: tuple(map(operator.add, a, b)), results)
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then it
+    returns every chunk's temporaries to the system, and page faults take a tenth of the time."""
+    torch.empty(30 << 20, dtype=torch.uint8)
+
+
 def _results(
     work: Callable[[Item], Result], items: Sequence[Item], device: torch.device
 ) -> Generator[Result, None, None]:
@@ -55,6 +58,7 @@ def _results(
     Torch releases the interpreter lock in its kernels, and a chunk that stays in one core's cache
     beats the same chunk split among cores at every operation.
     """
+    _keep_freed_memory()
     cores = torch.get_num_threads()
     if device.type != "cpu" or cores == 1 or len(items) == 1:
         yield from map(work, items)

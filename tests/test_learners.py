@@ -166,7 +166,7 @@ def test_uncorrected_kramers_moyal_has_its_known_bias():
 
 def test_published_likelihood_is_the_gaussian_one_of_slightly_jittered_data():
     true = system("xy", drift=["-x", "x"], diffusion=[[0.5, 0], [0.3, 0.4]])
-    data = observed(true, Likelihood(), starts=50)
+    data = Ensemble.of(observed(true, Likelihood(), starts=50), timed=False)
     loss = Likelihood().equations(data, true.structure).published_loss(true, slice(None))
     first, last = data.states[..., 0].mT
     jitter = 0.01 * (last - first).square().mean(0).diag()

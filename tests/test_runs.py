@@ -163,7 +163,7 @@ def test_bad_input_is_refused_before_any_work(sdeid_command, tmp_path, arguments
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["system.hamiltonian='p^2 - q^6'"],
+        ["system.hamiltonian='9*p*(1 + q^2)'"],
         ["model=smooth", "optimizer=adam", "optimizer.learning_rate=1e30", "optimizer.epochs=9"],
     ],
     ids=["simulation", "fit"],

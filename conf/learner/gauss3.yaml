@@ -1,6 +1,6 @@
 _target_: sdeid.learners.quadrature.Quadrature
-rule: gauss3 # simpson, or gauss<n> for any n up to 20
-hamiltonian: true # false learns plain drift and diffusion, even of a Hamiltonian system
+rule: ${default:} # simpson, or gauss<n> for any n up to 20
+hamiltonian: ${default:} # false learns plain drift and diffusion, even of a Hamiltonian system
 paper:
   width: 16
   initialisation: quadrature

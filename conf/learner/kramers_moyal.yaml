@@ -1,7 +1,7 @@
 _target_: sdeid.learners.kramers_moyal.KramersMoyal
-hamiltonian: false # true fits H0 and H1 where the system has them
+hamiltonian: ${default:} # true fits H0 and H1 where the system has them
 lag: ${oc.select:learner.${preset}.lag,null} # null is a hundredth of the horizon
-corrected: ${oc.select:learner.${preset}.corrected,true}
+corrected: ${oc.select:learner.${preset}.corrected,${default:}}
 paper:
   lag: 0.01
   corrected: false

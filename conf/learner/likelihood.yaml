@@ -1,7 +1,7 @@
 _target_: sdeid.learners.likelihood.Likelihood
-hamiltonian: false # true fits H0 and H1 where the system has them
+hamiltonian: ${default:} # true fits H0 and H1 where the system has them
 lag: ${oc.select:learner.${preset}.lag,null} # null is a hundredth of the horizon
-known_at: ${oc.select:learner.${preset}.known_at,0.5}
+known_at: ${oc.select:learner.${preset}.known_at,${default:}}
 paper:
   lag: 0.01
   known_at: 1.0

@@ -1,9 +1,9 @@
 _target_: sdeid.learners.spinode.Spinode
-hamiltonian: ${oc.select:learner.${preset}.hamiltonian,true} # where the system has that structure
-steps: 25 # even intervals over the horizon
+hamiltonian: ${oc.select:learner.${preset}.hamiltonian,${default:}} # where the system has that structure
+steps: ${default:} # even intervals over the horizon
 sigma_lambda: ${oc.select:learner.${preset}.sigma_lambda,null} # null is 3 - d
-centre_weight: ${oc.select:learner.${preset}.centre_weight,0.0} # 1 - alpha^2 + beta
-skewed: ${oc.select:learner.${preset}.skewed,true} # match third moments too
+centre_weight: ${oc.select:learner.${preset}.centre_weight,${default:}} # 1 - alpha^2 + beta
+skewed: ${oc.select:learner.${preset}.skewed,${default:}} # match third moments too
 paper:
   skewed: false
   hamiltonian: false

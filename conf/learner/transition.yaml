@@ -1,5 +1,5 @@
 _target_: sdeid.learners.transition.learner.Transition
-hamiltonian: true # where the system, or hamiltonian=true, declares that structure
+hamiltonian: ${default:} # where the system, or hamiltonian=true, declares that structure
 order: ${order}
 exposure: ${exposure}
 measurement_noise: ${measurement_noise}

@@ -1,2 +1,2 @@
 _target_: sdeid.models.smooth.Smooth
-max_terms: 300 # for each function
+max_terms: ${default:} # for each function

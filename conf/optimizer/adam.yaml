@@ -1,5 +1,5 @@
 # The learner's published loss, unweighted, under Adam.
 _target_: sdeid.optim.adam.Adam
-epochs: ${oc.select:learner.paper.epochs,1000}
-learning_rate: ${oc.select:learner.paper.learning_rate,0.001}
+epochs: ${oc.select:learner.paper.epochs,${default:}}
+learning_rate: ${oc.select:learner.paper.learning_rate,${default:}}
 batch_size: ${oc.select:learner.paper.batch_size,null}

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from sdeid.errors import SdeidError, require_count, require_positive
 from sdeid.resources import chunks, parallel_sum
@@ -40,7 +39,7 @@ class Adam:
     ) -> Tensor:
         """A full batch is differentiated `chunk` items at a time, so that it stays in cache."""
         theta = theta.clone()
-        first, second, steps = torch.zeros_like(theta), torch.zeros_like(theta), torch.zeros(())
+        optimizer = torch.optim.Adam([theta], lr=self.learning_rate)
 
         def differentiate(part: slice | Tensor) -> tuple[Tensor, Tensor]:
             leaf = theta.detach().requires_grad_()
@@ -51,13 +50,8 @@ class Adam:
             before, total = theta.clone(), theta.new_zeros(())
             for parts, size in self._batches(items, chunk, generator, theta.device):
                 value, gradient = parallel_sum(differentiate, parts, theta.device)
-                total, gradient = total + value, gradient / size
-                # The functional form: building torch.optim.Adam imports a compiler, for a second.
-                adam(
-                    [theta], [gradient], [first], [second], [], [steps], foreach=False,
-                    amsgrad=False, beta1=0.9, beta2=0.999, lr=self.learning_rate,
-                    weight_decay=0.0, eps=1e-8, maximize=False,
-                )  # fmt: skip
+                total, theta.grad = total + value, gradient / size
+                optimizer.step()
             mean = float(total) / items
             if not math.isfinite(mean + float(theta.sum())):
                 raise SdeidError(

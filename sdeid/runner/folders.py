@@ -1,4 +1,4 @@
-"""Where the configuration lives, and how the folders of runs and sweeps are named."""
+"""How the folders of runs and sweeps are named."""
 
 import hashlib
 import re
@@ -14,9 +14,7 @@ from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries conf/ inside the package; in a checkout it lies beside it.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+from sdeid.runner.conf import CONF as CONF
 
 
 def register_resolvers() -> None:

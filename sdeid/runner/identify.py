@@ -10,23 +10,16 @@ from sdeid.analysis.appraisal import Appraisal
 from sdeid.analysis.diagnostics import Diagnostics
 from sdeid.analysis.errors import field_errors, hamiltonian_errors
 from sdeid.analysis.stable_states import stable_states
-from sdeid.learners.equations import Progress
 from sdeid.models.fitted import FittedSDE
 from sdeid.runner.export import export_equations
+from sdeid.runner.fitting import Fitting, fit_measurements
 from sdeid.runner.measurements import Measurements
-from sdeid.runner.plan import Fitting, Subject
+from sdeid.runner.plan import Subject
 from sdeid.runner.record import Record, log
 from sdeid.runner.reporting import Figures, report
 from sdeid.runner.schema import Config
 
 Metrics = dict[str, Any]
-
-
-def fit_measurements(fitting: Fitting, data: Measurements, final: bool = True) -> Progress:
-    tracks = data.tracks.to(fitting.device)
-    fit = fitting.learner.fit(tracks, data.structure, fitting.training, final=final)
-    summary = fit.model.summary | {"step": float(tracks.steps.median())}
-    return fit._replace(model=replace(fit.model.to("cpu"), summary=summary))
 
 
 def identify(

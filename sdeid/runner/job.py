@@ -23,7 +23,8 @@ from sdeid.runner.claim import FolderTaken
 from sdeid.runner.folders import override_labels
 from sdeid.runner.modes import prepare
 from sdeid.runner.record import Record, read_metrics
-from sdeid.runner.schema import Config, typed
+from sdeid.runner.schema import Config
+from sdeid.runner.validation import typed
 
 
 def run_job(node: DictConfig) -> float:

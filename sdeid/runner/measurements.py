@@ -9,7 +9,7 @@ from sdeid.data.angles import TURN, unwrapped, wraps_at
 from sdeid.data.spikes import without_spikes
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError, require_count, unknown
-from sdeid.runner.schema import typed
+from sdeid.runner.validation import typed
 from sdeid.sde.structure import Structure
 
 

@@ -11,9 +11,10 @@ from sdeid.errors import SdeidError, unknown
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.storage import load_model
 from sdeid.runner.evaluation import evaluate
+from sdeid.runner.fitting import Fitting
 from sdeid.runner.identify import appraise, identify, instrument_metrics
 from sdeid.runner.measurements import Measurements, Source
-from sdeid.runner.plan import Fitting, Plan, Subject, saved_config
+from sdeid.runner.plan import Plan, Subject, saved_config
 from sdeid.runner.record import Record, read_metrics
 from sdeid.runner.schema import Config, component, given, merged
 from sdeid.runner.simulate import divergence_metrics, prepare_simulation

@@ -1,4 +1,4 @@
-"""Open the files in conf/ outside a run, for the Python API, leaving Hydra's global state alone."""
+"""Open a system's file outside a run, for the Python API, leaving Hydra's global state alone."""
 
 from os import PathLike
 from pathlib import Path
@@ -8,22 +8,23 @@ import yaml
 from omegaconf import OmegaConf
 
 from sdeid.errors import SdeidError, unknown
-from sdeid.runner.folders import CONF
-from sdeid.runner.schema import SystemFile, typed
+from sdeid.runner.conf import CONF
+from sdeid.runner.schema import SystemFile
+from sdeid.runner.validation import typed
 from sdeid.sde.system import System
 
 
 def open_system(source: str | PathLike[str]) -> System:
-    return System(typed(SystemFile, read_option("system", source), "system"))
+    return System(typed(SystemFile, _read(source), "system"))
 
 
-def read_option(group: str, source: str | PathLike[str], beside: Path = Path()) -> dict[str, Any]:
-    """The file's keys, laid over those of the options in its `defaults` list."""
-    built_in = CONF / group
+def _read(source: str | PathLike[str], beside: Path = Path()) -> dict[str, Any]:
+    """The file's keys, laid over those of the systems in its `defaults` list."""
+    built_in = CONF / "system"
     choices = (built_in / f"{source}.yaml", beside / f"{source}.yaml", Path(source))
     path = next((path for path in choices if path.is_file()), None)
     if path is None:
-        raise unknown(f"{group} or file", source, (file.stem for file in built_in.glob("*.yaml")))
+        raise unknown("system or file", source, (file.stem for file in built_in.glob("*.yaml")))
     try:
         own: Any = dict(OmegaConf.to_container(OmegaConf.load(path)))  # type: ignore[arg-type]
     except (yaml.YAMLError, ValueError, TypeError) as error:
@@ -33,6 +34,6 @@ def read_option(group: str, source: str | PathLike[str], beside: Path = Path()) 
     bases = []
     for name, _, key in (entry.partition("@") for entry in own.pop("defaults", [])):
         if name != "_self_":
-            base = read_option(group, name, path.parent)
+            base = _read(name, path.parent)
             bases.append({key: base} if key else base)
     return OmegaConf.to_container(OmegaConf.merge(*bases, own))  # type: ignore[return-value]

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 
 from sdeid.analysis.density import Density
@@ -12,26 +11,24 @@ from sdeid.analysis.escape import Escape
 from sdeid.analysis.survey import Survey
 from sdeid.data.design import Design
 from sdeid.data.observe import require_room
-from sdeid.errors import SdeidError, is_number, require_count, require_positive
-from sdeid.learners.base import Method, Training
+from sdeid.errors import SdeidError, is_number, require_positive
 from sdeid.optim.adam import Adam
 from sdeid.report.view import Cloud, View
 from sdeid.runner.claim import CONFIG_FILE
+from sdeid.runner.fitting import Fitting
 from sdeid.runner.schema import (
-    Choices,
     Config,
     Evaluation,
     SystemFile,
     component,
     given,
     merged,
-    typed,
 )
+from sdeid.runner.validation import typed
 from sdeid.sampling.base import Sampler
 from sdeid.sde.base import SDE
 from sdeid.sde.definition import read_box
 from sdeid.sde.simulation import Simulator
-from sdeid.sde.structure import Structure
 from sdeid.sde.system import System
 from sdeid.sde.time_scale import pace
 
@@ -92,25 +89,6 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Fitting:
-    learner: Method
-    training: Training
-    device: torch.device
-
-    @classmethod
-    def of(cls, choices: Choices, structure: Structure) -> "Fitting":
-        require_count("seed", choices.seed, least=0, most=2**62)
-        learner: Method = component(choices.learner, "learner")
-        models = {"": choices.model} if "_target_" in choices.model else choices.model
-        families = tuple(component(values, f"model.{k}".strip(".")) for k, values in models.items())
-        training = Training(families, component(choices.optimizer, "optimizer"), choices.seed)
-        training = learner.suited(training)
-        for family in training.families:
-            family.check(learner.assumed(structure).hamiltonian)
-        return cls(learner, training, _device(choices.device))
-
-
-@dataclass(frozen=True)
 class Plan(Fitting):
     """For data that are to be simulated."""
 
@@ -165,24 +143,10 @@ def saved_config(run: Path) -> dict[str, Any]:
 
 
 def _overridden(design: Design, chosen: dict[str, Any]) -> Design:
-    # The schema would take seconds over a long list of fractions, which Design checks itself.
-    fractions = chosen.get("fractions", design.fractions)
-    if not isinstance(fractions, list | tuple):
-        raise SdeidError("List design.fractions as shares of the horizon, such as [0.5,1].")
-    checked = typed(Design, vars(design) | chosen | {"fractions": [1.0]}, "design")
-    return replace(checked, fractions=tuple(fractions))
+    return typed(Design, vars(design) | chosen, "design")
 
 
 def _natural_horizon(system: System) -> float:
     """About the system's own time scale, so that no unit of time is assumed."""
     rate = pace(system, system.box.mean(0)[:, None])
     return float(f"{1 / rate:.0e}") if rate > 1e-50 else 1.0
-
-
-def _device(name: str) -> torch.device:
-    kind, _, index = name.partition(":")
-    if name != "cpu" and (kind != "cuda" or not (index or "0").isdecimal()):
-        raise SdeidError(f"Unknown device '{name}'. Use cpu, cuda or cuda:<number>.")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise SdeidError(f"PyTorch finds no device '{name}'. Use device=cpu, or a CUDA build.")
-    return torch.device(name)

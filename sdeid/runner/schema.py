@@ -1,17 +1,12 @@
 """The keys that a configuration may hold, and the check that turns it into typed objects."""
 
-import dataclasses
+import pkgutil
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
-from hydra.utils import get_class
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
-from sdeid.errors import SdeidError, unknown
+from sdeid.errors import SdeidError
+from sdeid.runner.validation import typed
 from sdeid.sde.definition import Definition
-
-T = TypeVar("T")
 
 PRESETS = ("default", "paper", "smoke")
 
@@ -34,18 +29,12 @@ class SystemFile(Definition):
 
 
 @dataclass
-class Choices:
-    """What a fit needs, whatever the data."""
-
+class Config:
     seed: int
     device: str
     learner: dict[str, Any]
     model: dict[str, Any]
     optimizer: dict[str, Any]
-
-
-@dataclass
-class Config(Choices):
     mode: str
     run: str | None
     plots: bool
@@ -71,34 +60,11 @@ class Config(Choices):
     evaluation: dict[str, Any]
 
 
-def typed(kind: type[T], values: Any, where: str) -> T:
-    """An instance of a dataclass. Hydra lets `+typo=1` through, so every key is checked again."""
-    names = [entry.name for entry in dataclasses.fields(kind)]  # type: ignore[arg-type]
-    prefix = f"{where}." if where else ""
-    if not isinstance(values, dict):
-        raise SdeidError(f"{where} is {values!r}. Give it keys from: {', '.join(names)}.")
-    for key in values:
-        if key not in names:
-            raise unknown("key", f"{prefix}{key}", [prefix + name for name in names])
-    schema, checked = OmegaConf.structured(kind), {}
-    OmegaConf.set_readonly(schema, False)
-    for key, value in values.items():
-        try:
-            schema[key] = value
-            checked[key] = OmegaConf.to_container(OmegaConf.masked_copy(schema, key))[key]  # type: ignore[index]
-        except OmegaConfBaseException as error:
-            cause = str(error).splitlines()[0]
-            raise SdeidError(f"{prefix}{key} cannot be {value!r}: {cause}. Correct it.") from None
-    if missing := OmegaConf.missing_keys(schema):
-        raise SdeidError(f"{prefix}{min(missing)} is missing. Give it a value.")
-    return kind(**checked)
-
-
 def component(values: dict[str, Any], where: str) -> Any:
     """The dataclass that `_target_` names, built from the other keys."""
     try:
-        kind = get_class(values["_target_"])
-    except (ImportError, KeyError, ValueError):
+        kind = pkgutil.resolve_name(values["_target_"])
+    except (AttributeError, ImportError, KeyError, TypeError, ValueError):
         raise SdeidError(
             f"{where}._target_ is {values.get('_target_')!r}. Name a class that can be imported."
         ) from None

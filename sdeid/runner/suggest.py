@@ -10,9 +10,10 @@ from sdeid.data.design import Design
 from sdeid.errors import SdeidError, require_count, unknown
 from sdeid.learners.equations import Progress
 from sdeid.models.build import bounding_box
-from sdeid.runner.identify import data_metrics, fit_measurements
+from sdeid.runner.fitting import Fitting, fit_measurements
+from sdeid.runner.identify import data_metrics
 from sdeid.runner.measurements import Measurements
-from sdeid.runner.plan import Fitting, Subject
+from sdeid.runner.plan import Subject
 from sdeid.runner.record import Record
 from sdeid.runner.reporting import Figures, report
 from sdeid.runner.schema import Config

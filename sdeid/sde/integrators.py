@@ -44,15 +44,15 @@ def midpoint(a: Increment, t: float, x: Tensor, h: float, dw: Tensor) -> Tensor:
     tolerance = 50 * torch.finfo(x.dtype).eps
     change = a(t + h / 2, x, h, dw, ito=False)
     sizes = (x.abs() + change.abs()).nan_to_num(0, 0)
-    limit = tolerance * sizes.flatten(1).amax(1).view(-1, *[1] * (x.ndim - 1))
+    limit = tolerance * sizes.flatten(1).amax(1, keepdim=True)
     for _ in range(50):
         for _ in range(2):  # the test costs as much as an iteration
             middle = torch.add(x, change, alpha=0.5)
             previous, change = change, a(t + h / 2, middle, h, dw, ito=False)
-        unsettled = (change - previous).abs() > limit  # false for a path that is already NaN
-        if not unsettled.any():
+        moved = (change - previous).abs().nan_to_num(0).flatten(1)  # NaN has nothing to settle
+        if (moved.amax(1, keepdim=True) <= limit).all():
             return x + change
-    return (x + change).masked_fill(unsettled.any(0), torch.nan)
+    return (x + change).masked_fill((moved > limit).any(0).view(x.shape[1:]), torch.nan)
 
 
 def rk4(a: Increment, t: float, x: Tensor, h: float, dw: Tensor) -> Tensor:

@@ -1,0 +1,55 @@
+"""What a fit needs whatever the data, for the command line and for `sdeid.fit` alike."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from sdeid.errors import SdeidError, require_count
+from sdeid.learners.base import Method, Training
+from sdeid.learners.equations import Progress
+from sdeid.runner.measurements import Measurements
+from sdeid.runner.schema import Config, component
+from sdeid.sde.structure import Structure
+
+
+@dataclass(frozen=True)
+class Fitting:
+    learner: Method
+    training: Training
+    device: torch.device
+
+    @classmethod
+    def of(cls, config: Config, structure: Structure) -> "Fitting":
+        learner: Method = component(config.learner, "learner")
+        models: dict[str, Any] = {"": config.model} if "_target_" in config.model else config.model
+        families = tuple(component(values, f"model.{k}".strip(".")) for k, values in models.items())
+        training = Training(families, component(config.optimizer, "optimizer"), config.seed)
+        return cls.checked(learner, training, config.device, structure)
+
+    @staticmethod
+    def checked(
+        learner: Method, training: Training, device: str, structure: Structure
+    ) -> "Fitting":
+        """Refuse a pairing that cannot work."""
+        require_count("seed", training.seed, least=0, most=2**62)
+        training = learner.suited(training)
+        for family in training.families:
+            family.check(learner.assumed(structure).hamiltonian)
+        return Fitting(learner, training, _device(device))
+
+
+def fit_measurements(fitting: Fitting, data: Measurements, final: bool = True) -> Progress:
+    tracks = data.tracks.to(fitting.device)
+    fit = fitting.learner.fit(tracks, data.structure, fitting.training, final=final)
+    summary = fit.model.summary | {"step": float(tracks.steps.median())}
+    return fit._replace(model=replace(fit.model.to("cpu"), summary=summary))
+
+
+def _device(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    if name != "cpu" and (kind != "cuda" or not (index or "0").isdecimal()):
+        raise SdeidError(f"Unknown device '{name}'. Use cpu, cuda or cuda:<number>.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise SdeidError(f"PyTorch finds no device '{name}'. Use device=cpu, or a CUDA build.")
+    return torch.device(name)
