@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def chi_squared_tail(values: Tensor, freedom: int) -> float:
+def chi_squared_tail(values: Tensor, dof: int) -> float:
     """The chance that χ² passes the largest of the values, times their number (Bonferroni)."""
-    half = values.new_tensor(freedom / 2), values.nan_to_num(0).clamp_min(0).max() / 2
+    half = values.new_tensor(dof / 2), values.nan_to_num(0).clamp_min(0).max() / 2
     return float(torch.special.gammaincc(*half)) * values.numel()

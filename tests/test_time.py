@@ -10,7 +10,7 @@ import pytest
 import torch
 import torchsde
 import yaml
-from helpers import fit, observed, system
+from helpers import fit, observed, random_points, system
 
 import sdeid
 from sdeid import SdeidError
@@ -18,8 +18,9 @@ from sdeid.analysis.density import Density, stationary_density
 from sdeid.analysis.equilibria import equilibria
 from sdeid.analysis.errors import field_errors, hamiltonian_errors
 from sdeid.analysis.escape import simulate_escape, solve_escape
+from sdeid.data.design import Design
 from sdeid.data.ensemble import Ensemble
-from sdeid.data.observe import share_diverged
+from sdeid.data.observe import observe, share_diverged
 from sdeid.learners.base import Training
 from sdeid.learners.kramers_moyal import KramersMoyal
 from sdeid.learners.likelihood import Likelihood
@@ -28,6 +29,7 @@ from sdeid.learners.shnn import SHNN
 from sdeid.learners.spinode import Spinode
 from sdeid.models import printing
 from sdeid.models.fields import FieldModel
+from sdeid.models.mlp import MLP
 from sdeid.models.smooth import Smooth
 from sdeid.models.terms import Terms
 from sdeid.optim.adam import Adam
@@ -251,21 +253,27 @@ def test_a_run_with_no_range_of_times_is_judged_over_its_data(with_system):
     assert run.metrics["frozen_at"] == pytest.approx(0.2, abs=0.03)
 
 
-def test_a_file_is_fitted_with_a_timed_system(with_system):
-    made = with_system(FORCED_FILE, "mode=simulate", "sampler.budget=150", "design.paths=30")
-    table = pd.read_csv(made.folder / "trajectories.csv")
-    tracks = observed(FORCED, Quadrature(), starts=2)
-    tracks = replace(
-        tracks,
-        times=torch.tensor(table.t.to_numpy() - 1),
-        states=torch.tensor(table.x.to_numpy())[None],
-        inputs=torch.empty(0, len(table)).double(),
-        first=torch.tensor((table.track.diff() != 0).to_numpy()),
-        origin=1.0,
-        design=None,
-    )
-    model = Quadrature().fit(tracks, FORCED.structure, Training((Smooth(),))).model
-    assert field_errors(FORCED, model)["drift_error"] < 0.05
+@pytest.mark.parametrize(
+    ("learner", "design"),
+    [
+        (Quadrature(), Quadrature().design(Design(150, 30, 0.4), FORCED.structure)),
+        (KramersMoyal(), Design(1000, 1, 0.4).evenly(20)),
+        (Likelihood(), Design(1000, 1, 0.4).evenly(20)),
+    ],
+    ids=["gauss3", "kramers_moyal", "likelihood"],
+)
+def test_measured_tracks_are_fitted_on_their_own_clock(learner, design):
+    tracks = observe(FORCED, random_points(FORCED.box, design.starts), design, Simulator(), (0,))
+    measured = replace(tracks, times=tracks.times - 1, origin=1.0, design=None)
+    model = learner.fit(measured, FORCED.structure, Training((Smooth(),))).model
+    assert field_errors(FORCED, model)["drift_error"] < 0.07
+
+
+def test_adam_finds_the_forcing():
+    learner = KramersMoyal(lag=0.05)
+    training = Training((MLP(),), Adam(epochs=150, learning_rate=0.01, batch_size=50))
+    model = learner.fit(observed(FORCED, learner, starts=300), FORCED.structure, training).model
+    assert field_errors(FORCED, model)["drift_error"] < 0.1
 
 
 @pytest.mark.parametrize("method", ["rk4", "midpoint"])

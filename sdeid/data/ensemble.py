@@ -44,9 +44,9 @@ class Ensemble:
     def paths(self) -> int:
         return self.states.shape[3]
 
-    def at(self, times: Sequence[float]) -> Tensor:
-        """The states at the given times, (times, d, starts, paths)."""
-        return self.states[time_indices(self.times, times)].contiguous()
+    def at(self, times: Sequence[float], axis: int = 0) -> Tensor:
+        """A copy of the states at the given times: (d, starts, paths), with the times on `axis`."""
+        return torch.stack([self.states[k] for k in time_indices(self.times, times)], dim=axis)
 
     def with_inputs(self, states: Tensor, elapsed: float | Tensor = 0.0) -> Tensor:
         """Turn states, (d, starts, ...), into points by appending each start's inputs, and the time

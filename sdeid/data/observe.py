@@ -26,7 +26,8 @@ def require_room(design: Design, dimension: int, device: torch.device) -> None:
     if design.reduced:
         size = 200 * values * dimension**2 + 500 * design.paths * dimension**2
     else:
-        size = 24 * values * design.paths  # the paths, and the learner's working copies
+        # The states with the learner's working copies, and each row's time.
+        size = (24 * values + 9 * len(design.times) * design.starts) * design.paths
     what = f"{design.starts:,} starts with {design.paths:,} paths each"
     require_memory(size, device, what, "Lower sampler.budget or design.paths.")
 

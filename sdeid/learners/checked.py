@@ -14,8 +14,8 @@ from sdeid.learners.penalised import MOST_JOINT_ROWS
 from sdeid.learners.regression import Regression, weighed
 from sdeid.models.fitted import FittedSDE
 
-# A rule's error is the same at neighbouring starts, so averaging does not shrink it. About so many
-# starts share one error, or such a share of them all.
+# A rule's error is the same at neighbouring starts, so averaging does not shrink it. The weights
+# assume that COHERENCE starts share one error, or COHERENT_SHARE of them if that is more.
 COHERENCE, COHERENT_SHARE = 20, 1 / 60
 ROUGH_GROUPS, ROUGH_PATHS = 1500, 150_000
 
@@ -36,13 +36,13 @@ class Checked:
 
     @functools.cached_property
     def coarse(self) -> Regression:
-        """A cheaper one, in which each cloud is a single point."""
+        """A cheaper regression, in which each cloud is a single point."""
         return self._around(self._points.mean(-1, keepdim=True), self._usual_precisions)
 
     @functools.cached_property
     def rough(self) -> Regression:
-        """The coarse one with all directions weighing about alike, for long searches. That opens
-        the narrow valleys which a noise-free direction makes in the loss."""
+        """The coarse regression with about equal weights in all directions, for long searches.
+        A noise-free direction would otherwise make the loss ill-conditioned."""
         variances = self.mismatch.spread.diagonal()
         usual = variances.mean(0) + self._even_spread / 2
         size = (variances / usual).mean(1, keepdim=True)
@@ -51,7 +51,7 @@ class Checked:
 
     @property
     def thinned(self) -> Regression:
-        """Enough of the rough one for a start. More groups would fit its errors as fine detail."""
+        """A subset of the rough regression, for an initial guess. All of it would be overfitted."""
         enough = max(ROUGH_GROUPS, ROUGH_PATHS // self.mismatch.paths)
         return self.rough.among(slice(None, None, max(1, self._points.shape[1] // enough)))
 
@@ -68,12 +68,12 @@ class Checked:
 
     def expected(self, regression: Regression) -> list[float]:
         """The χ² that sampling noise alone would give, for each set of equations."""
-        if self.mismatch.scatter is None:
+        if self.mismatch.sampling_error is None:
             if regression.precisions is self._usual_precisions:
                 return list(regression.counts)
             pairs = zip(regression.precisions, self._usual_precisions, strict=True)
             return [float((weight * _inverse(usual)).sum()) for weight, usual in pairs]
-        return [max(noise, 1e-12) for noise in regression.chi_squared(self.mismatch.scatter)]
+        return [max(noise, 1e-12) for noise in regression.chi_squared(self.mismatch.sampling_error)]
 
     def misfits(self, regression: Regression) -> list[float]:
         misses = regression.chi_squared(self.mismatch.residuals)
@@ -109,7 +109,7 @@ class Checked:
         return Progress(stage, loss / sum(self._judge.counts), self.model, self.misfit)
 
     def finished(self) -> Progress:
-        """The result, with each start's residuals: a weighted mean over its groups, as rates."""
+        """The result, with each start's residuals: their weighted mean for each unit of time."""
         rows, groups = self.model.reported_rows, self.mismatch.residuals.shape[1]
         owners = torch.arange(groups) if self.equations.owners is None else self.equations.owners
         owners = owners.to(self.mismatch.residuals.device).unique(return_inverse=True)[1]
@@ -133,14 +133,18 @@ class Checked:
     def _around(self, points: Tensor, precisions: tuple[Tensor, ...]) -> Regression:
         arms = points.shape[-1]
         weights = self.equations.weights.repeat_interleave(arms) / arms
-        blank = Regression(points.flatten(2), weights, (), ())
-        targets = blank.predict(self.model) + self.mismatch.residuals
+        unweighted = Regression(points.flatten(2), weights, (), ())
+        targets = unweighted.predict(self.model) + self.mismatch.residuals
         sets = targets.split([precision.shape[1] for precision in precisions])
-        return Regression(blank.points, weights, sets, precisions)
+        return Regression(unweighted.points, weights, sets, precisions)
 
     def _precisions(self, spread: Tensor) -> tuple[Tensor, ...]:
         """The inverse covariances of a sample mean and a sample covariance, for Gaussian paths."""
-        spread, paths, doubt = spread.permute(2, 0, 1), self.mismatch.paths, self.mismatch.doubt
+        spread, paths, rule_error = (
+            spread.permute(2, 0, 1),
+            self.mismatch.paths,
+            self.mismatch.rule_error,
+        )
         variances = spread.diagonal(dim1=1, dim2=2)
         # The floors keep one quiet group, or one noise-free direction, from outweighing all others.
         floor = torch.diag_embed(1e-3 * variances + 4e-4 * self._even_spread)
@@ -161,10 +165,11 @@ class Checked:
                 crossed = spread[:, a][..., b] * partner[:, b][..., a]
                 covariance = pairs + crossed + crossed.mT
             precisions.append(_inverse(covariance) * 2 * paths)
-        if doubt is None:
+        if rule_error is None:
             return tuple(precisions)
-        # The rule's error squared, in sampling errors. That of the mean also spoils the covariance.
-        errors = zip(doubt.split([w.shape[1] for w in precisions]), precisions, strict=True)
+        # Weights fall with the rule's squared error, in units of the sampling error. An error in
+        # the mean also lowers the weight of the covariance.
+        errors = zip(rule_error.split([w.shape[1] for w in precisions]), precisions, strict=True)
         excess = [(e * weighed(w, e)).sum(0)[:, None, None] for e, w in errors]
         alike = max(COHERENCE, COHERENT_SHARE * len(spread))
         return tuple(

@@ -41,14 +41,14 @@ class Progress(NamedTuple):
 class Mismatch:
     """How far a model is from satisfying the equations of each group of paths."""
 
-    residuals: Tensor  # (rates, groups): observed less predicted
+    residuals: Tensor  # (Kramers–Moyal coefficients, groups): observed less predicted
     spread: Tensor  # (d, d, groups): the covariance of one path's residual, for the weights
     paths: int
-    doubt: Tensor | None = None  # like `residuals`: an estimate of the equations' own error
-    scatter: Tensor | None = None  # like `residuals`, but sampling noise alone
+    rule_error: Tensor | None = None  # like `residuals`: an estimate of the equations' own error
+    sampling_error: Tensor | None = None  # like `residuals`, but sampling noise alone
     # The covariance's error is that of spread ⊗ partner, if not of spread ⊗ spread.
     partner: Tensor | None = None
-    points: Tensor | None = None  # in place of the equations' own, if those share in this noise
+    points: Tensor | None = None  # replace the equations' own, if those correlate with the noise
 
 
 class Equations(ABC):
@@ -61,7 +61,7 @@ class Equations(ABC):
     structure: Structure
     points: Tensor  # (variables, groups, nodes, arms): a few points for each node's cloud
     weights: Tensor  # (nodes,)
-    items: int  # the published loss is a mean over so many items
+    items: int  # the number of items that the published loss averages
     points_an_item: int
     owners: Tensor | None = None  # the start that each group belongs to, if there are several
     domain: Tensor | None = None  # where later data may lie, for which the basis keeps room

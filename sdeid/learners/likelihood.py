@@ -96,7 +96,7 @@ class _Equations(Equations):
         return Mismatch(torch.cat([mean, lower_triangle(second) - noise]), spread, self._paths)
 
     def for_descent(self, model: FittedSDE) -> FittedSDE:
-        """A g that crosses zero anywhere makes the loss a cliff there, and Adam inflates it all."""
+        """Keep g positive: the loss diverges where g crosses zero, and Adam then inflates g."""
         return replace(model, positive=True) if isinstance(model, FieldModel) else model
 
     def published_loss(self, model: FittedSDE, items: slice | Tensor) -> Tensor:
@@ -105,8 +105,8 @@ class _Equations(Equations):
         mean = self._mean[:, items].float() - self._h * f[self._free]
         second = self._covariance[..., items].float() + outer(mean[:, None])
         spread = outer(g[self._free]) * self._h
-        # Added to the model and the data alike, the floor moves no minimum. Without it Adam is
-        # thrown out of the valley whenever g comes near zero.
+        # The floor is added to the model and the data alike, so it moves no minimum. Without it
+        # Adam's steps blow up whenever g comes near zero.
         spread, second = ((matrix + self._floor).permute(2, 0, 1) for matrix in (spread, second))
         trace = torch.linalg.solve_ex(spread, second)[0].diagonal(dim1=1, dim2=2).sum()
         return (torch.logdet(2 * math.pi * spread).sum() + trace) / 2

@@ -71,11 +71,13 @@ class QuadratureEquations(Equations):
         self._horizon = horizon
         self.weights = data.states.new_tensor(rule.weights * horizon)
         self._roughness = data.states.new_tensor(rule.roughness() * horizon**3)
-        nodes = data.at(self._times).permute(1, 2, 0, 3).contiguous()  # (d, starts, nodes, paths)
+        nodes = data.at(self._times, axis=2)  # (d, starts, nodes, paths)
         elapsed = nodes.new_tensor(self._times)[:, None]
         self._nodes = data.with_inputs(nodes, elapsed)
-        first, last = data.at([0, horizon])
-        self._change, self._starts = last - first, data.with_inputs(first.mean(-1))
+        first = data.at([0])[0]
+        self._change = data.at([horizon])[0].sub_(first)
+        self._starts = data.with_inputs(first.mean(-1))
+        nodes = self._nodes[: structure.dimension]  # releases the copy without the inputs
 
         # The cheap rule: a few points for each node's cloud, instead of all its paths.
         axes = min(2, structure.dimension)
@@ -104,11 +106,13 @@ class QuadratureEquations(Equations):
         pieces = parallel_map(lambda part: self._path_residuals(model, part), parts, device)
         residual, noise = (torch.cat(piece, dim=1) for piece in zip(*pieces, strict=True))
         mean, covariance = moments(residual)
-        doubt = self._rule_error(model)
+        rule_error = self._rule_error(model)
         if not self._noisy:
-            # Only the rule and the simulation err; no start is trusted far more than the others.
-            typical = doubt.square().mean(1, keepdim=True) + 1e-14 * self._change.square().mean()
-            spread = torch.diag_embed((doubt.square() + typical).T).permute(1, 2, 0)
+            # With no noise the rule's error sets the weights, floored so that no start dominates.
+            typical = (
+                rule_error.square().mean(1, keepdim=True) + 1e-14 * self._change.square().mean()
+            )
+            spread = torch.diag_embed((rule_error.square() + typical).T).permute(1, 2, 0)
             return Mismatch(mean, spread, 1)
 
         def half(k: int) -> Tensor:
@@ -117,18 +121,18 @@ class QuadratureEquations(Equations):
 
         residuals = torch.cat([mean, lower_triangle(covariance) - noise[..., 0]])
         residuals[d:] -= lower_triangle(self._rule_variance(model, covariance))
-        scatter = (half(0) - half(1)) / 2 + doubt
+        sampling_error = (half(0) - half(1)) / 2 + rule_error
         # A start's own sample covariance would bias its weight: low draws would count for more.
         spread = covariance[:, :, self._neighbours].mean(-1)
         if noise.any():
             predicted = clipped_cholesky(covariance - symmetric(residuals[d:], d))
             spread = (spread + outer(predicted)) / 2
         points = self._decorrelated(residual, spread)
-        return Mismatch(residuals, spread, paths, doubt, scatter, points=points)
+        return Mismatch(residuals, spread, paths, rule_error, sampling_error, points=points)
 
     def _decorrelated(self, residual: Tensor, spread: Tensor) -> Tensor:
-        """The cheap rule's points, with their centres rid of the noise in the mean of r, and with
-        a neighbour's arms, which know nothing of the noise in its covariance.
+        """The cheap rule's points, made independent of the residuals' sampling noise. The part that
+        correlates with the mean of r is taken out of each centre, and the arms are a neighbour's.
 
         A regression on points that share its targets' noise has a bias of order 1 / paths, which
         no number of starts removes.
@@ -157,7 +161,7 @@ class QuadratureEquations(Equations):
         Left in, it passes for noise: it makes H1 of the Kubo oscillator 2% too large under gauss3.
         """
         _, g = model.coefficients(self.points)
-        if not g.any():  # until the model has a noise, the residuals' own must do
+        if not g.any():  # the model has no noise yet, so estimate it from the residuals
             g = clipped_cholesky(covariance / self._horizon)[..., None, None]
             g = g.expand(-1, -1, *self.points.shape[1:])
         kicks = model.along_noise(

@@ -1,4 +1,4 @@
-"""Weighted least squares for a model's rates."""
+"""Weighted least squares for a model's Kramers–Moyal coefficients."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def weighed(precision: Tensor, residuals: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Regression:
-    """Σₛ weights[s] rates(points[:, i, s]) ≈ targets[:, i], for independent groups i.
+    """Σₛ weights[s] kramers_moyal(points[:, i, s]) ≈ targets[:, i], for independent groups i.
 
     The rows come in one or two *sets*, the drift's and the noise's, each with its own precision.
     """

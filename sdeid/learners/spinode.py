@@ -75,7 +75,7 @@ class _Equations(Equations):
         self._inputs = advanced(data.inputs[:, owners], times[step], structure.timed)
         self._dt = times.diff()[step]
 
-        # The cheap rule looks at an interval's beginning, which its noise has not yet moved.
+        # The cheap rule uses an interval's beginning, which is independent of the interval's noise.
         d = structure.dimension
         arms = SigmaPoints(d).of(self._p, self._thirds[0]).offsets[..., 1:]
         self.points = self._points(self._m, arms, slice(None))[:, :, None]
@@ -110,8 +110,8 @@ class _Equations(Equations):
     def _predict(self, model: FittedSDE, part: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Δm, ΔP, and about the noise's share of ΔP.
 
-        Each end's moments are carried to the middle of the interval, which halves the way that
-        either has to go on a model that is still wrong.
+        Each end's moments are carried to the middle of the interval, which halves the time over
+        which a poor model's error can grow.
         """
         m, p, dt = self._m[:, part], self._p[..., part], self._dt[part]
         d, noisy = len(m), bool(model.noise_functions)

@@ -43,8 +43,8 @@ class Slope(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FittedSDE(SDE):
-    """Learners match its *rates* to data: the Itô drift f, then the lower triangle of G = g gᵀ,
-    both for the states whose equations are not known."""
+    """Learners match its Kramers–Moyal coefficients to data: the Itô drift f, then the lower
+    triangle of G = g gᵀ, both for the states whose equations are not known."""
 
     structure: Structure
     box: Tensor
@@ -55,7 +55,7 @@ class FittedSDE(SDE):
 
     @abstractmethod
     def kramers_moyal(self, points: Tensor, part: Part = "both") -> Tensor:
-        """The rows of the rates that belong to `part`, (rows, ...)."""
+        """The rows of the coefficients that belong to `part`, (rows, ...)."""
 
     def kramers_moyal_of_all(self, points: Tensor) -> Tensor:
         """The same with f of every state, known or not."""
@@ -63,7 +63,7 @@ class FittedSDE(SDE):
 
     @abstractmethod
     def jacobian(self, points: Tensor, weights: Tensor, part: Part) -> list[Block]:
-        """∂/∂θ of Σₛ weights[s] rates(points[:, i, s]), for each of `functions(part)`."""
+        """∂/∂θ of Σₛ weights[s] kramers_moyal(points[:, i, s]), for each of `functions(part)`."""
 
     @abstractmethod
     def with_constant_noise(self, points: Tensor, covariance: Tensor) -> Self:
@@ -106,7 +106,7 @@ class FittedSDE(SDE):
 
     @property
     def reported_rows(self) -> list[int]:
-        """The rows of the rates that hold f, and then those that hold the diagonal of G."""
+        """The rows of the coefficients that hold f, and then those that hold the diagonal of G."""
         d = len(self.structure.unknown)
         return [*range(d), *(d + j * (j + 3) // 2 for j in range(d) if self.noise_functions)]
 

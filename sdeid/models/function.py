@@ -67,7 +67,7 @@ class Function(ABC):
     def hyperprior_features(self) -> tuple[Tensor, Tensor]:
         """The matrix that maps `settings` to the log prior precisions, and the least settings.
 
-        A written function has no settings, and no prior.
+        A symbolic function has no settings, and no prior.
         """
         return self.theta.new_zeros(len(self.theta), 0), self.settings
 
@@ -99,15 +99,15 @@ class Function(ABC):
         return function
 
     def enlarged(self, determined: Tensor) -> Self:
-        """A copy with more freedom where the data could use it; itself if there is no need."""
+        """A copy with more terms where the data could use them; itself if there is no need."""
         return self
 
     def trimmed(self, determined: Tensor) -> Self:
-        """A copy without the freedom that the data have no use for."""
+        """A copy without the terms that the data have no use for."""
         return self
 
     def widened(self) -> Self:
-        """A copy with all the freedom that it may have, for features too fine for `enlarged`."""
+        """A copy with all the terms that it may have, for features too fine for `enlarged`."""
         return self
 
     def to(self, device: torch.device | str, dtype: torch.dtype = torch.float64) -> Self:

@@ -29,7 +29,9 @@ class Constant(NamedTuple):
 
     def __str__(self) -> str:
         reach = (self.high - self.low) / 2
-        return f"{self.value:.5g} ± {reach:.2g}" + " (not told from zero)" * (not self.determined)
+        return f"{self.value:.5g} ± {reach:.2g}" + (
+            "" if self.determined else " (not told from zero)"
+        )
 
 
 def convention(model: FittedSDE) -> str:
@@ -40,10 +42,10 @@ def convention(model: FittedSDE) -> str:
 
 def equations(model: FittedSDE, digits: int = SHOWN_DIGITS) -> dict[str, str | None]:
     """Formulas by their left-hand sides, such as f[x] and G[x,y]; None for a flexible function."""
-    written: dict[str, str | None] = {f"f[{x}]": f for x, f in model.structure.known.items()}
+    texts: dict[str, str | None] = {f"f[{x}]": f for x, f in model.structure.known.items()}
     for function, labels in _labelled(model):
-        written |= dict(zip(labels, _texts(function, digits), strict=True))
-    return written
+        texts |= dict(zip(labels, _texts(function, digits), strict=True))
+    return texts
 
 
 def constants(model: FittedSDE) -> list[Constant]:
@@ -87,7 +89,7 @@ def described(model: FittedSDE) -> str:
 
 
 def definition(model: FittedSDE) -> dict[str, Any] | None:
-    """The keys of a system's file, if every function is written."""
+    """The keys of a system's file, if every function is symbolic."""
     if not all(function.symbolic for function in model.functions()):
         return None
     structure, exact = model.structure, equations(model, EXACT_DIGITS)

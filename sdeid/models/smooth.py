@@ -28,7 +28,7 @@ DETERMINED = 0.3  # a term counts as used when the data fix this share of it
 class Series(Function):
     """scale · Σ θ_α T_α(x), where each θ_α has a Gaussian prior of log precision
 
-        s + (prices for odd αⱼ and odd |α|) + Σⱼ (aⱼ αⱼ + bⱼ αⱼ² + cⱼ αⱼ⁴) + d |α|² + e k
+        s + (penalties for odd αⱼ and odd |α|) + Σⱼ (aⱼ αⱼ + bⱼ αⱼ² + cⱼ αⱼ⁴) + d |α|² + e k
 
     and k + 1 variables take part in α. This is a Gaussian process. The evidence finds any symmetry,
     the smoothness along each axis (a, b, c) and overall (d), and how far the variables interact

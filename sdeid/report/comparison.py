@@ -94,7 +94,7 @@ class Comparison:
         count = min(variables, style.MAX_STATES)
         points = self._crossing[:, None, None].repeat(1, count, 101)
         for j in range(count):
-            points[j, j] = torch.linspace(low[j], high[j], 101)
+            points[j, j] = torch.linspace(low[j], high[j], 101, dtype=points.dtype)
         return points
 
     def _gradients(self) -> Figure:

@@ -15,7 +15,7 @@ from sdeid.runner.schema import given
 
 
 def fit(source: Source, settings: dict[str, Any], model_keys: dict[str, Any]) -> FittedSDE:
-    """`settings` holds the learner, the model, the seed, the device and the instrument's keys."""
+    """`settings` holds the learner, the model, the seed, the device and the learner's keys."""
     if strays := set(model_keys) - MODEL_KEYS:
         raise unknown("keyword", min(strays), {*MODEL_KEYS, *settings, *vars(source)})
     if isinstance(source.hamiltonian, str):

@@ -27,7 +27,7 @@ def prepare(arguments: list[str]) -> list[str]:
             overrides.append(_quoted(argument, sweep))
         else:
             flags.append(argument)
-    if {"--cfg", "-c"} & {flag.partition("=")[0] for flag in flags} and "job" in "".join(flags):
+    if re.search(r"(--cfg|-c)[ =]job", " ".join(flags)):
         flags.append("--resolve")  # to print the values in force, not ${default:}
     overrides += _implied(dict(override.partition("=")[::2] for override in overrides))
     return overrides + flags if not sweep else flags + overrides

@@ -100,7 +100,7 @@ def _situation(
     )
     batch = batch or min(USUAL_BATCH, max(4, count // 5))
     require_count("sampler.batch", batch, most=MOST_STARTS)
-    # A long track soon forgets its start, and tells no more about it.
+    # After about one time scale a track no longer depends on its start.
     duration = min(float(tracks.steps.sum()) / tracks.starts, 1 / pace(fit.model, points))
     generator, least = torch.Generator().manual_seed(seed + count), SPACED[min(len(names), 3)]
     candidates = candidate_set(len(names), min(count, 200) + batch, generator, least)

@@ -67,7 +67,7 @@ def _compile(expression: sympy.Expr) -> Step:
         top, bottom = sympy.fraction(expression, exact=True)
         if not bottom.is_number:
             return _apply(lambda a, b: a / b, (top, bottom))
-        # Scalars, then inputs, then states: the small operands meet first.
+        # Multiply scalars, then inputs, then states, so that the small operands come first.
         factors = sorted(
             expression.args, key=lambda factor: (not _is_scalar(factor), factor.is_Symbol)
         )

@@ -51,7 +51,7 @@ def _typical(rates: Tensor) -> float:
     rates = rates[rates.isfinite()]
     if not len(rates):
         return 0.0
-    rates = rates.clamp_max(30 * rates.quantile(0.9))  # no step resolves a singular point
+    rates = rates.clamp_max(30 * rates.quantile(0.9))  # ignore singular points
     return float(max(rates.square().mean().sqrt(), rates.max() / 10))
 
 

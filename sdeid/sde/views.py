@@ -60,7 +60,10 @@ def frozen(sde: SDE, t: Any = None) -> SDE:
     time = as_times(t, sde.structure.time_unit)
     if time.numel() != 1:
         raise SdeidError("An analysis holds the SDE at one time. Give a single t.")
-    return _View(sde, sde.box[:, :-1], float(time))
+    view = _View(sde, sde.box[:, :-1], float(time))
+    scheduled = {name: float(formula(time)) for name, formula in sde.schedule.items()}
+    view.structure = replace(view.structure, inputs=sde.structure.inputs | scheduled)
+    return view
 
 
 def comparable(true: SDE, *models: SDE) -> list[SDE]:

@@ -23,7 +23,7 @@ class Wall:
     def bounce(self, x: Tensor) -> Tensor:
         """Put back, in place, the paths that went through in the last step. Return which did."""
         hit = self.behind(x)
-        if x.device.type == "cpu" and not hit.any():  # on a GPU, asking would cost more than acting
+        if x.device.type == "cpu" and not hit.any():  # on a GPU this test would force a sync
             return hit
         x[self.state] -= (1 + self.restitution) * (x[self.state] - self.position) * hit
         if self.velocity is not None:
