@@ -18,6 +18,7 @@ from sdeid.sampling.base import FixedSampler
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import free_variables, place
 from sdeid.sde.simulation import divergence_warning, require_survivors
+from sdeid.sde.views import comparable
 
 MAX_ROWS = 20_000_000
 TRACKS, STEPS = 20, 1000  # by default, for a model that was fitted to a file
@@ -35,6 +36,9 @@ def prepare_simulation(
     else:
         plan = Plan.simulating(config)
     design, system, sampler = plan.design, plan.subject.system, plan.sampler
+    forcing = scheduled_inputs(system)
+    if model and model.structure.timed and not system.structure.timed:
+        system = comparable(system, model)[0]  # the starts need a time
     if config.starts:
         starts = _given_starts(config.starts, system)
     elif isinstance(sampler, FixedSampler):
@@ -58,7 +62,7 @@ def prepare_simulation(
             if config.starts:  # or each round of a campaign would repeat the last one's noise
                 seed += tuple(starts.contiguous().view(torch.int64).sum().abs().view(1).tolist())
             sde, points = model or system, starts.to(plan.device)
-            data = observe(sde, points, design, plan.simulator, seed, scheduled_inputs(system))
+            data = observe(sde, points, design, plan.simulator, seed, forcing)
         assert isinstance(data, Tracks)
         metrics = divergence_metrics(data)
         with record.stage("write"):
