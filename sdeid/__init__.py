@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from sdeid.errors import SdeidError
+from sdeid.errors import FitWarning, SdeidError
 
 if TYPE_CHECKING:
     from os import PathLike
 
     from sdeid.learners.base import Method
-    from sdeid.models.fitted import FittedSDE
+    from sdeid.result.result import Result
     from sdeid.sde.base import SDE
 
-__all__ = ["SdeidError", "fit", "load", "save", "system"]
+__all__ = ["FitWarning", "SdeidError", "fit", "load", "save", "system"]
 
 # The imports below are late, so that `--help` need not wait for torch.
 
@@ -29,40 +29,43 @@ def fit(
     order: int | None = None,
     exposure: float | None = None,
     measurement_noise: float | list[float] | None = None,
+    period: float | str | list[float | str] | None = None,
+    trend: bool | str | None = None,
+    periodic: dict[str, float] | bool | str | None = None,
     angles: list[str] | str | None = None,
     hamiltonian: bool | str = False,
     noises: int | None = None,
     seed: int = 0,
     device: str = "cpu",
     **model_keys: Any,
-) -> FittedSDE:
+) -> Result:
     """Fit an SDE to a path, a glob, an array, a list of arrays or a pandas table.
 
     The arguments are the command line's keys; docs/data.md describes them. Any others go to the
-    model, such as `diffusion="s*x**b"` or `terms=["tanh(x)"]`. Print the result for its equations;
-    its `summary` holds the verdict, and what was found out about the instrument.
+    model, such as `diffusion="s*x**b"` or `terms=["tanh(x)"]`. Print the result for its equations
+    and its verdict; its `summary` holds all the figures. A failed verdict is also a `FitWarning`.
     """
     from sdeid.runner import api
     from sdeid.runner.measurements import Source
 
-    source = Source(data, dt, columns or {}, layout, angles, hamiltonian, noises)  # type: ignore[arg-type]
+    source = Source(data, dt, columns or {}, layout, angles, hamiltonian, noises, periodic)  # type: ignore[arg-type]
     settings = {"learner": learner, "model": model, "seed": seed, "device": device}
-    instrument = {"order": order, "exposure": exposure, "measurement_noise": measurement_noise}
-    return api.fit(source, settings | instrument, model_keys)
+    parts = {"order": order, "exposure": exposure, "measurement_noise": measurement_noise}
+    return api.fit(source, settings | parts | {"period": period, "trend": trend}, model_keys)
 
 
-def load(run: str | PathLike[str]) -> FittedSDE:
+def load(run: str | PathLike[str]) -> Result:
     """Open the model in a run's folder, or a model file. Nothing in the file is executed."""
-    from sdeid.models.storage import load_model
+    from sdeid.result.storage import load_model
 
     return load_model(run)
 
 
-def save(model: FittedSDE, path: str | PathLike[str]) -> None:
+def save(model: Result, path: str | PathLike[str]) -> None:
     """Write a fitted model to a file that `load` opens."""
     from pathlib import Path
 
-    from sdeid.models.storage import save_model
+    from sdeid.result.storage import save_model
 
     save_model(model, Path(path).parent, Path(path).name)
 

@@ -12,6 +12,14 @@ class SdeidError(ValueError):
     """A problem that the user can fix. The message names the cause and the remedy."""
 
 
+class Diverged(SdeidError):
+    """A fit whose equations are not finite. For one candidate among several, that is a loss."""
+
+
+class FitWarning(UserWarning):
+    """A model that failed its verdict."""
+
+
 def unknown(kind: str, name: object, choices: Iterable[str]) -> SdeidError:
     """The error for a name that is not among `choices`, with the nearest one if there is any."""
     choices = sorted(choices)

@@ -9,8 +9,8 @@ import torch
 from helpers import recorded, system
 
 import sdeid
-from sdeid.analysis.appraisal import Appraisal
 from sdeid.analysis.escape import passage_time
+from sdeid.analysis.residuals import ResidualDiagnostics
 from sdeid.data.reading import read
 from sdeid.models.printing import constants
 
@@ -64,7 +64,7 @@ def test_the_windowed_filter_gives_the_exact_kalman_innovations():
             mean + spread / (spread + noise) * (y - mean),
             spread * noise / (spread + noise),
         )
-    ours = Appraisal.of(sde, read(table).tracks).innovations.whitened[0]
+    ours = ResidualDiagnostics.of(sde, read(table).tracks).innovations.whitened[0]
     np.testing.assert_allclose(ours[20:], exact[20:], atol=2e-3)
 
 

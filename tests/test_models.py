@@ -14,7 +14,7 @@ from sdeid.models.build import build_model
 from sdeid.models.midpoint import MidpointModel
 from sdeid.models.mlp import MLP
 from sdeid.models.smooth import Smooth
-from sdeid.models.storage import MODEL_FILE, save_model
+from sdeid.result.storage import MODEL_FILE, save_model
 from sdeid.sde.base import SDE
 from sdeid.sde.matrices import clipped_cholesky, outer
 from sdeid.sde.structure import Structure

@@ -5,10 +5,10 @@ import torch
 
 from sdeid.optim import evidence
 from sdeid.optim.adam import Adam
-from sdeid.optim.levenberg_marquardt import LevenbergMarquardt, Quadratic
+from sdeid.optim.levenberg_marquardt import LevenbergMarquardt, Objective, Quadratic
 
 
-class Residuals:
+class Residuals(Objective):
     def __init__(self, function):
         self.function = function
 
@@ -45,7 +45,7 @@ def test_evidence_matches_the_gaussian_marginal_and_is_maximised():
     def cost(log_precision):
         covariance = torch.eye(300) + design @ design.T * math.exp(-log_precision)
         law = torch.distributions.MultivariateNormal(0 * y, covariance)
-        tether = evidence.TETHER * log_precision**2 / 2
+        tether = evidence.HYPERPRECISION * log_precision**2 / 2
         return -float(law.log_prob(y)) - 150 * math.log(2 * math.pi) + tether
 
     assert evidence.posterior(local, zero, prior(2.0)).cost == pytest.approx(cost(2.0))

@@ -6,9 +6,9 @@ import scipy.linalg
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from sdeid.learners.transition.blur import carry_exposed
 from sdeid.learners.transition.estimate import Instrument
+
 from sdeid.sde import matrices
 from sdeid.statespace.propagation import Propagator, entries_among
 

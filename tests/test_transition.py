@@ -9,12 +9,12 @@ import scipy.linalg
 import scipy.signal
 import torch
 from helpers import recorded, system
-
-import sdeid
-from sdeid.data.reading import read
 from sdeid.learners.transition.estimate import Estimate, Instrument
 from sdeid.learners.transition.likelihood import Likelihood
 from sdeid.learners.transition.resolution import Resolution
+
+import sdeid
+from sdeid.data.reading import read
 from sdeid.models.printing import constants, equations
 from sdeid.optim.subsets import best_subset
 

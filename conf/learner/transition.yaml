@@ -3,3 +3,5 @@ hamiltonian: ${default:} # where the system, or hamiltonian=true, declares that 
 order: ${order}
 exposure: ${exposure}
 measurement_noise: ${measurement_noise}
+period: ${period}
+trend: ${trend}

@@ -1,4 +1,4 @@
-"""States that are angles: noticing them, and undoing their wrapping."""
+"""Periodic states that were recorded wrapped: noticing them, and undoing their wrapping."""
 
 import math
 from dataclasses import replace
@@ -6,33 +6,43 @@ from dataclasses import replace
 import torch
 
 from sdeid.data.tracks import Tracks
-from sdeid.errors import SdeidError
 
-TURN = 2 * math.pi
-
-
-def wraps_at(tracks: Tracks, state: int, turn: float) -> bool:
-    """Whether a state fills a range of one turn, and leaps across it between small steps."""
-    values, steps = tracks.states[state], tracks.states[state].diff()[~tracks.first[1:]].abs()
-    span = values.nan_to_num(-math.inf).max() - values.nan_to_num(math.inf).min()
-    leaps, strides = (
-        (steps > 0.75 * turn).sum(),
-        ((steps > 0.4 * turn) & (steps < 0.6 * turn)).sum(),
-    )
-    return bool(0.9 * turn < span < 1.15 * turn and leaps > 2 + 3 * strides)
+STANDARD_TURNS = (math.tau, 360.0)
 
 
-def unwrapped(tracks: Tracks, angles: dict[str, int]) -> Tracks:
-    """With each wrapped angle continued by the shorter way round. The others stay as they are."""
-    states = tracks.states.clone() if angles else tracks.states
-    for name, j in angles.items():
-        if wraps_at(tracks, j, 360):
-            raise SdeidError(f"The angle {name} seems to be in degrees. Convert it to radians.")
+def wrapping_period(tracks: Tracks, state: int) -> float | None:
+    """The width of the range that a state leaps across between small steps, if it does.
+
+    The period is a little more than that. It is the standard or the roundest number that fits.
+    """
+    values = tracks.states[state]
+    steps = values.diff()[~tracks.first[1:]].abs()
+    span = float(values.nan_to_num(-math.inf).max() - values.nan_to_num(math.inf).min())
+    leaps, strides = int((steps > 0.75 * span).sum()), int((abs(steps / span - 0.5) < 0.25).sum())
+    # A signal that switches between two levels leaps too, but it does not fill the range.
+    middle = (values - values.nan_to_num(math.inf).min() - span / 2).abs() < span / 4
+    for turn in STANDARD_TURNS:
+        if leaps > 2 + strides and 0.9 * turn < span < 1.15 * turn:
+            return turn
+    if leaps <= 10 + 10 * strides or middle.sum() < len(values) / 20:
+        return None
+    # The rows around the leaps lie within a step of the ends, so their gaps shrink as 1 / leaps.
+    usual = float(steps.nanmedian())
+    slack, digits = 10 * usual / leaps + 1e-9 * span, -math.floor(math.log10(span))
+    while not -1e-9 * span <= round(span + slack / 2, digits) - span <= slack:
+        digits += 1
+    return round(span + slack / 2, digits)
+
+
+def unwrapped(tracks: Tracks, periods: dict[int, float]) -> Tracks:
+    """With each of these states continued by the shorter way round, if it was wrapped."""
+    states = tracks.states.clone() if periods else tracks.states
+    for j, period in periods.items():
         present = states[j].isfinite()
         values = states[j, present]
-        if values.max() - values.min() < 1.25 * TURN:
-            turns = (values.diff(prepend=values[:1]) / TURN).round().cumsum(0)
+        if values.max() - values.min() < 1.25 * period:
+            turns = (values.diff(prepend=values[:1]) / period).round().cumsum(0)
             owners = tracks.first.cumsum(0)[present]
             heads = torch.searchsorted(owners, owners)
-            states[j, present] = values - TURN * (turns - turns[heads])
+            states[j, present] = values - period * (turns - turns[heads])
     return replace(tracks, states=states)

@@ -7,7 +7,8 @@ from torch.nn.functional import pad
 from sdeid.data.tracks import Tracks
 
 WILD = 8.0  # times the size that one step in twenty passes; 16 deviations for normal steps
-LONE = 4.0  # times the steps around it
+LONE = 16.0  # times the median of the steps around it; 11 deviations for normal steps
+NEIGHBOURS = 30
 FEWEST_STEPS = 100
 
 
@@ -36,12 +37,16 @@ def without_spikes(tracks: Tracks) -> tuple[Tracks, int]:
 
 
 def _lone_leaps(steps: Tensor, first: Tensor, limit: Tensor) -> Tensor:
-    """Whether each value is reached and left by opposite steps past the limit, amid calm ones."""
+    """Whether each value is reached and left by opposite steps past the limit, which are also far
+    larger than the steps around them. Where the noise grows with the state, those are large too."""
     sizes, before, after = steps.abs(), pad(steps, (1, 0)), pad(steps, (0, 1))
     # At the end of a track there is only one leap to see.
     both = (pad(sizes > limit, (1, 0)) | first) & (pad(sizes > limit, (0, 1)) | first.roll(-1))
     rows = (both & (before * after <= 0) & (before != after)).nonzero()[:, 0]
-    around = sizes[(rows[:, None] + rows.new_tensor([-3, -2, 1, 2])).clamp(0, len(sizes) - 1)]
     lone = torch.zeros_like(first)
-    lone[rows] = (before - after)[rows].abs() > 2 * LONE * around.median(1).values
+    if len(rows):
+        begins = (rows - NEIGHBOURS // 2).clamp_max(len(sizes) - NEIGHBOURS).clamp_min(0)
+        around = sizes[(begins[:, None] + torch.arange(NEIGHBOURS)).clamp_max(len(sizes) - 1)]
+        leaps = (before - after)[rows].abs() / ((before != 0).int() + (after != 0).int())[rows]
+        lone[rows] = leaps > LONE * around.median(1).values
     return lone

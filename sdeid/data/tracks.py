@@ -10,9 +10,7 @@ from torch import Tensor
 
 from sdeid.data.design import Design
 
-GAP = 20
-
-GOLDEN = 0.6180339887  # its multiples fall in step with no pattern
+GOLDEN = 0.6180339887  # its multiples, modulo 1, are spread evenly and never repeat
 
 
 @dataclass(frozen=True)
@@ -62,14 +60,14 @@ class Tracks:
         arrays = self.times[rows], self.states[:, rows], self.inputs[:, rows], first
         return Tracks(*arrays, ids, self.origin)
 
-    def some(self, count: int, stretch: int = 100) -> Tracks:
+    def some(self, count: int, length: int = 100) -> Tracks:
         """About so many rows, in evenly spread stretches; all of them if that saves little."""
         if len(self.times) <= 1.5 * count:
             return self
-        pieces, places = max(1, count // stretch), torch.arange(stretch, device=self.first.device)
+        pieces, places = max(1, count // length), torch.arange(length, device=self.first.device)
         number, room = torch.arange(pieces, device=places.device), len(self.times) // pieces
         # At uneven offsets, or all could fall on the same stage of tracks of one length.
-        offsets = (number * GOLDEN % 1 * (room - stretch)).long()
+        offsets = (number * GOLDEN % 1 * (room - length)).long()
         heads = number * len(self.times) // pieces + offsets
         return self.among((heads[:, None] + places).flatten(), (places == 0).repeat(pieces))
 
@@ -77,11 +75,6 @@ class Tracks:
         """Every so-manieth row."""
         rows = torch.arange(0, len(self.times), stride, device=self.first.device)
         return self.among(rows, rows == 0)
-
-    def without_gaps(self) -> Tracks:
-        """With a new track after each step that is far longer than the usual one."""
-        gaps = self.times.diff(prepend=self.times[:1]) > GAP * self.steps.median()
-        return self.among(torch.arange(len(gaps), device=gaps.device), gaps)
 
     def without_diverged(self) -> Tracks:
         """If a simulated path diverged, only the rows that begin or end an observed step."""

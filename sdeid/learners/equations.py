@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sdeid.errors import SdeidError
+from sdeid.learners.estimate import Estimate
 from sdeid.models.build import basis_box, bounding_box, build_model
 from sdeid.models.fitted import FittedSDE, Part
 from sdeid.models.function import Family
@@ -35,6 +36,7 @@ class Progress(NamedTuple):
     model: FittedSDE  # the best so far
     misfit: float | None = None  # the residuals' size over what noise explains; 1 is ideal
     residuals: Residuals | None = None  # of a finished fit
+    estimate: Estimate | None = None  # of a finished likelihood fit
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from sdeid.learners.regression import Regression
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.function import Function
 from sdeid.optim import evidence
-from sdeid.optim.levenberg_marquardt import LevenbergMarquardt, Quadratic
+from sdeid.optim.levenberg_marquardt import LevenbergMarquardt, Objective, Quadratic
 from sdeid.resources import require_memory
 
 MOST_JOINT_ROWS = 10
@@ -49,9 +49,7 @@ def _alternate(
         problem, levels = _levelled(regression, model, nothing, left)
         functions = model.functions(part)
         prior, linear = joint_prior(functions), all(function.linear for function in functions)
-        theta, local = optimizer.minimise(
-            problem, model.theta(part), prior.precision, _alike(functions)
-        )
+        theta, local = optimizer.minimise(problem, model.theta(part), prior.precision)
 
         level = 2 * local.loss / (sum(counts) * left)
         # If the noise was far overrated, tuning now would throw away terms that the data need.
@@ -108,7 +106,7 @@ def _levelled(
 def _tune(
     prior: evidence.Prior, local: Quadratic, theta: Tensor, reconsider: bool
 ) -> tuple[evidence.Prior, evidence.Posterior]:
-    """To reconsider is to try a looser prior too: terms priced out on poorer data may now pay."""
+    """To reconsider is to try a looser prior too: terms once shrunk away may now pay."""
     priors = [prior, prior.loosened()] if reconsider else [prior]
     tunings = (evidence.tune(start, local, theta, 6) for start in priors)
     return min(tunings, key=lambda tuning: tuning[1].cost)
@@ -174,7 +172,7 @@ def _row_by_row(
 
 
 @dataclass(frozen=True)
-class _Nonlinear:
+class _Nonlinear(Objective):
     regression: Regression
     model: FittedSDE
 
@@ -187,19 +185,16 @@ class _Nonlinear:
     def linearise(self, theta: Tensor) -> Quadratic:
         return self.regression.linearise(self.model.with_theta(theta, self.regression.part))
 
+    def metric(self, curvature: Tensor) -> Tensor:
+        return damping_scales(self.model.functions(self.regression.part), curvature).diag()
+
 
 @dataclass(frozen=True)
-class _Linear:
-    """Rates that are linear in θ: one pass over the points gives the loss everywhere."""
+class _Linear(Objective):
+    """Coefficients that are linear in θ: one pass over the points gives the loss everywhere."""
 
     quadratic: Quadratic
     origin: Tensor
-
-    def loss(self, theta: Tensor) -> float:
-        return self.linearise(theta).loss
-
-    def gradient(self, theta: Tensor) -> Tensor:
-        return self.linearise(theta).gradient
 
     def linearise(self, theta: Tensor) -> Quadratic:
         return self.quadratic.moved(theta - self.origin)
@@ -211,8 +206,9 @@ def joint_prior(functions: Sequence[Function]) -> evidence.Prior:
     return evidence.Prior(torch.block_diag(*features), torch.cat(settings), torch.cat(floors))
 
 
-def _alike(functions: tuple[Function, ...]) -> Tensor:
-    """A network's parameters are damped alike, and a basis's each by its own curvature."""
-    ones = [torch.ones_like(function.theta) for function in functions]
-    pairs = zip(functions, ones, strict=True)
-    return torch.block_diag(*(one.diag() if f.linear else one.outer(one) for f, one in pairs))
+def damping_scales(functions: Sequence[Function], curvature: Tensor) -> Tensor:
+    """The curvature's diagonal, averaged over each network. Otherwise a network's idle units would
+    hardly be damped, and would run off."""
+    pieces = curvature.diagonal().split([len(function.theta) for function in functions])
+    pairs = zip(functions, pieces, strict=True)
+    return torch.cat([p if f.linear or f.symbolic else p.mean().expand(len(p)) for f, p in pairs])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sdeid.models.fields import FieldModel
+from sdeid.models.fields import FieldModel, box_on_circles
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.function import Family, Function
 from sdeid.models.hamiltonian import HamiltonianModel, flow
@@ -48,11 +48,8 @@ def build_model(
         others = [family.build(d, box, size, generator)[0] for _ in range(structure.noises)]
         return assemble(structure, box, h0, tuple(others))
 
-    seen, periodic = box, periodic and bool(structure.angles)
-    if periodic:  # each angle's cosine in its place, and its sine at the end
-        circle = box.new_tensor([[-1.0], [1.0]])
-        is_angle = box.new_tensor([name in structure.angles for name in structure.variables]) > 0
-        seen = torch.cat([circle.where(is_angle, box), circle.expand(-1, len(structure.angles))], 1)
+    periodic = periodic and bool(structure.angles or structure.forcing)
+    seen = box_on_circles(structure, box) if periodic else box
     drift, noise = family.build(d, seen, drift_size, generator), ()
     if structure.noises:
         columns = noise_size if drift[0].linear else torch.ones_like(noise_size)

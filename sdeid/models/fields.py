@@ -1,6 +1,7 @@
 """An SDE whose drift and noise are fitted as plain fields."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,12 +17,27 @@ from sdeid.sde.structure import Structure
 
 
 def on_circles(structure: Structure, points: Tensor) -> Tensor:
-    """The points with each angle's cosine in its place, and its sine at the end."""
-    rows = list(points)
-    for j in map(structure.states.index, structure.angles):
-        rows += [points[j].sin()]
-        rows[j] = points[j].cos()
+    """The points with each angle's cosine in its place and its sine at the end, and then the cosine
+    and sine of each phase of the forcing. The time itself stays only if there is a trend."""
+    rows = list(points[:-1] if structure.timed and not structure.trend else points)
+    for name in structure.angles:
+        j = structure.states.index(name)
+        radians = points[j] * (2 * math.pi / structure.period(name))
+        rows += [radians.sin()]
+        rows[j] = radians.cos()
+    for phase in structure.phases(points):
+        rows += [phase.cos(), phase.sin()]
     return torch.stack(rows)
+
+
+def box_on_circles(structure: Structure, box: Tensor) -> Tensor:
+    """The box around what `on_circles` gives."""
+    names = (
+        structure.variables[:-1] if structure.timed and not structure.trend else structure.variables
+    )
+    circle = box.new_tensor([-1.0, 1.0])
+    sides = [circle if name in structure.angles else box[:, j] for j, name in enumerate(names)]
+    return torch.stack(sides + [circle] * (len(structure.angles) + 2 * len(structure.forcing)), 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +49,7 @@ class FieldModel(FittedSDE):
     """
 
     positive: bool = False  # pass L's diagonal through a softplus; for Adam only
-    periodic: bool = False  # a function that is not written sees each angle's cosine and sine
+    periodic: bool = False  # whether a function that is not symbolic sees the points `on_circles`
 
     default_method = "split"
 
@@ -66,7 +82,7 @@ class FieldModel(FittedSDE):
         return torch.cat([self._with_known(rates[:d], points), rates[d:]])
 
     def linked(self, values: Tensor, part: Part) -> Tensor:
-        """The rates, from the values of functions that are not a network for the noise."""
+        """The Kramers–Moyal coefficients from the functions' values, unless a network gives G."""
         return values
 
     def seen_by(self, kind: type[Function], points: Tensor) -> Tensor:

@@ -51,7 +51,6 @@ class FittedSDE(SDE):
     drift_functions: tuple[Function, ...]
     noise_functions: tuple[Function, ...]
     posterior: Tensor | None = field(default=None, kw_only=True)  # the covariance of `theta()`
-    summary: dict[str, Any] = field(default_factory=dict, kw_only=True)  # of its fit, as in JSON
 
     @abstractmethod
     def kramers_moyal(self, points: Tensor, part: Part = "both") -> Tensor:
@@ -150,11 +149,6 @@ class FittedSDE(SDE):
     def seen_by(self, kind: type[Function], points: Tensor) -> Tensor:
         """The points in the form that a kind of function takes."""
         return points
-
-    def __str__(self) -> str:
-        from sdeid.models.printing import described  # late: it builds on this module
-
-        return described(self)
 
     def evaluate(self, points: Tensor, drift: Orders = (), noise: Orders = ()) -> list[Tensor]:
         """The given derivatives of each drift function, and then of each noise function."""

@@ -104,14 +104,19 @@ class Formulas:
                 "learner.hamiltonian=false, and give model.drift and model.diffusion."
             )
         if not hamiltonian and (not fields or self.hamiltonian or self.noise_hamiltonians):
+            hint = " For a Hamiltonian, add hamiltonian=true." if self.hamiltonian else ""
             raise SdeidError(
                 "model=formula needs model.drift, model.diffusion or both, such as "
-                "model.drift='k*(m - x)' model.diffusion='s*x**b'."
-                + " For a Hamiltonian, add hamiltonian=true."
-                * bool(self.hamiltonian)
+                f"model.drift='k*(m - x)' model.diffusion='s*x**b'.{hint}"
             )
         if self.convention == "stratonovich" and None in (self.drift, self.diffusion) and fields:
             raise SdeidError("model.convention=stratonovich needs model.drift and model.diffusion.")
+
+    def words(self) -> list[str]:
+        """Every name in the formulas, once."""
+        parts = self.drift, self.diffusion, self.hamiltonian, self.noise_hamiltonians
+        text = " ".join(str(part) for part in parts if part is not None)
+        return list(dict.fromkeys(formulas.NAME.findall(text)))
 
     def functions(
         self, structure: Structure, box: Tensor
@@ -147,13 +152,8 @@ class Formulas:
     def _names(self, structure: Structure) -> tuple[dict[str, sympy.Expr], list[str]]:
         names = formulas.names(structure)
         parts = self.drift, self.diffusion, self.hamiltonian, self.noise_hamiltonians
-        used = formulas.NAME.findall(" ".join(str(part) for part in parts if part is not None))
         taken = {*names, *formulas.FUNCTIONS, "pi"}
-        constants = [name for name in dict.fromkeys(used) if name not in taken]
-        if "t" in constants:
-            raise SdeidError(
-                "A formula cannot depend on the time t. Rename it if it is a constant."
-            )
+        constants = [name for name in self.words() if name not in taken]
         likely = {"x", "y", "z"}
         for part in parts:
             words = set(formulas.NAME.findall(str(part)))

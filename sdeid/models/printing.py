@@ -43,7 +43,7 @@ def convention(model: FittedSDE) -> str:
 def equations(model: FittedSDE, digits: int = SHOWN_DIGITS) -> dict[str, str | None]:
     """Formulas by their left-hand sides, such as f[x] and G[x,y]; None for a flexible function."""
     texts: dict[str, str | None] = {f"f[{x}]": f for x, f in model.structure.known.items()}
-    for function, labels in _labelled(model):
+    for function, labels in labelled(model):
         texts |= dict(zip(labels, _texts(function, digits), strict=True))
     return texts
 
@@ -53,7 +53,7 @@ def constants(model: FittedSDE) -> list[Constant]:
         return []
     errors = model.posterior.diagonal().sqrt().split([len(f.theta) for f in model.functions()])
     found: dict[object, Constant] = {}
-    for (function, labels), some in zip(_labelled(model), errors, strict=True):
+    for (function, labels), some in zip(labelled(model), errors, strict=True):
         names = getattr(function, "library", None) or getattr(function, "constants", ())
         for name, value, error in zip(names, function.theta.tolist(), some.tolist(), strict=False):
             own = isinstance(function, Formula)  # a name shared by two formulas is one constant
@@ -65,27 +65,22 @@ def constants(model: FittedSDE) -> list[Constant]:
 
 def remarks(model: FittedSDE) -> list[str]:
     """What the data leave open."""
-    labelled, notes = list(_labelled(model)), []
-    for function, (label, *_) in labelled[: len(model.drift_functions)]:
+    functions, notes = list(labelled(model)), []
+    for function, (label, *_) in functions[: len(model.drift_functions)]:
         if isinstance(function, Terms) and not function.library:
             notes.append(f"The data cannot tell {label} from zero.")
     if open_names := [_named(c, model) for c in constants(model) if not c.determined]:
         notes.append(f"The data do not determine {', '.join(open_names)}: zero fits too.")
-    for k, term, other in model.summary.get("rivals", ()):
-        notes.append(f"In {labelled[k][1][0]}, {other} would fit almost as well as {term}.")
     return notes
 
 
-def described(model: FittedSDE) -> str:
-    lines, intervals = [convention(model)], constants(model)
-    for label, formula in equations(model).items():
-        if formula == "0" and re.fullmatch(r"G\[(\w+),(?!\1\])\w+\]", label):
-            continue
-        lines.append(f"{label} = {formula or 'a smooth function, with no short formula'}")
-    if intervals:
-        lines.append("95% intervals:")
-        lines += [f"  {c.equation}  {c.term}:  {c}" for c in intervals]
-    return "\n".join(lines + remarks(model))
+def formula_lines(model: FittedSDE) -> list[str]:
+    """The equations, without the entries of G that are zero off its diagonal."""
+    return [
+        f"{label} = {formula or 'a smooth function, with no short formula'}"
+        for label, formula in equations(model).items()
+        if not (formula == "0" and re.fullmatch(r"G\[(\w+),(?!\1\])\w+\]", label))
+    ]
 
 
 def definition(model: FittedSDE) -> dict[str, Any] | None:
@@ -108,7 +103,8 @@ def definition(model: FittedSDE) -> dict[str, Any] | None:
                 x: [exact.get(f"G[{x},{y}]", "0") for y in states[: states.index(x) + 1]]
                 for x in free
             }
-    keys |= {"known": list(structure.known), "angles": list(structure.angles)}
+    keys |= {"known": list(structure.known), "periodic": dict(structure.periods)}
+    keys["angles"] = [name for name in structure.angles if name not in structure.periods]
     keys["time_unit"] = structure.time_unit
     walls: dict[str, Any] = keys.setdefault("walls", {})
     for wall in structure.walls:
@@ -124,7 +120,7 @@ def _named(constant: Constant, model: FittedSDE) -> str:
     return constant.term if own else f"the term {constant.term} in {constant.equation}"
 
 
-def _labelled(model: FittedSDE) -> Iterator[tuple[Function, list[str]]]:
+def labelled(model: FittedSDE) -> Iterator[tuple[Function, list[str]]]:
     """Each function, with the left-hand side of each formula in it."""
     free = [model.structure.states[j] for j in model.structure.unknown]
     labels = [f"f[{x}]" for x in free]

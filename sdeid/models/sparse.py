@@ -1,5 +1,6 @@
 """`model=sparse`: the candidate terms from which a fit selects a short equation."""
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass, field
@@ -13,15 +14,17 @@ from sdeid.models.chebyshev import up_to_degree
 from sdeid.models.terms import Terms
 from sdeid.sde import formulas
 from sdeid.sde.boxes import volume_points
-from sdeid.sde.structure import Structure
+from sdeid.sde.structure import TIME, Structure
 
 MAX_TERMS = 2000  # in the whole drift
 FEW_VARIABLES = 3  # up to which every entry of G may depend on every variable
+TIME_DEGREE = 3  # of a power or a harmonic of the time, with the monomial that it multiplies
 
 
 @dataclass(frozen=True)
 class Sparse:
-    """Monomials in the states and inputs, times sines and cosines of the angles, and `terms`."""
+    """Monomials in the states and inputs, times sines and cosines of the angles or of the forcing's
+    phases, or times powers of the time; and `terms`."""
 
     degree: int | None = None  # by default 5 in one variable, 4 in two, 3 up to six, and then 2
     noise_degree: int = 2  # of G; a noise Hamiltonian has one more
@@ -37,9 +40,13 @@ class Sparse:
     def check(self, hamiltonian: bool) -> None:
         """Terms can make up a field or a Hamiltonian."""
 
+    def words(self) -> list[str]:
+        """Every name in the user's own terms."""
+        return formulas.NAME.findall(" ".join(map(str, self.terms)))
+
     def drift(self, structure: Structure, box: Tensor) -> tuple[Terms, ...]:
         """H0, or each unknown component of f."""
-        count, rows = len(structure.variables), len(structure.unknown)
+        count, rows = structure.dimension + len(structure.inputs), len(structure.unknown)
         usual = 6 - count if count <= 2 else 3 if count <= 6 else 2 if count <= 14 else 1
         degree = self.degree if self.degree is not None else usual
         if structure.hamiltonian:
@@ -48,10 +55,13 @@ class Sparse:
         if math.comb(count + degree, degree) * rows > MAX_TERMS:
             raise SdeidError(f"The drift would have over {MAX_TERMS} terms. Lower model.degree.")
         library = self._library(structure, box, degree)
-        if self.degree is None and degree < 3:  # each state can still hold itself in a well
-            own = [_shifted(structure, box).get(structure.states[j], 0) for j in structure.unknown]
-            return tuple(_terms([*library, x**2, x**3], structure, box) for x in own)
-        return (_terms(library, structure, box),) * rows
+        if self.degree is not None or degree >= 3:
+            return (_terms(library, structure, box),) * rows
+        # Each state can still hold itself in a well.
+        plain = _shifted(structure, box)
+        own = [plain.get(structure.states[j], sympy.S.One) for j in structure.unknown]
+        powers = ([formulas.text(x**2), formulas.text(x**3)] for x in own)
+        return tuple(_terms([*library, *more], structure, box) for more in powers)
 
     def noise(self, structure: Structure, box: Tensor) -> tuple[Terms, ...]:
         """H1, H2, ..., or each entry of G's lower triangle."""
@@ -59,36 +69,42 @@ class Sparse:
             library = self._energy_terms(structure, box, self.noise_degree + 1)
             return (_terms(library, structure, box),) * structure.noises
         library = self._library(structure, box, self.noise_degree)
-        states = [formulas.symbol(structure.states[j]) for j in structure.unknown]
-        others = set(map(formulas.symbol, structure.variables)) - set(states)
+        states = [structure.states[j] for j in structure.unknown]
         added = self._added(structure, box)
+        few = structure.dimension + len(structure.inputs) <= FEW_VARIABLES
         entries = []
         for j, k in torch.tril_indices(len(states), len(states)).T.tolist():
             # With many variables, an entry depends on no noisy state but its own two.
-            allowed = {states[j], states[k]} | others
-            few = len(structure.variables) <= FEW_VARIABLES
-            kept = [t for t in library if few or t in added or t.free_symbols <= allowed]
+            others = set() if few else set(states) - {states[j], states[k]}
+            kept = [t for t in library if t in added or not others & set(formulas.NAME.findall(t))]
             entries.append(_terms(kept, structure, box))
         return tuple(entries)
 
-    def _library(self, structure: Structure, box: Tensor, degree: int) -> list[sympy.Expr]:
-        plain = list(_shifted(structure, box).values())
+    def _library(self, structure: Structure, box: Tensor, degree: int) -> list[str]:
+        plain = _shifted(structure, box)
+        time = plain.pop(TIME) if structure.timed else None
         monomials = [
-            (sum(powers), sympy.Mul(*(x**k for x, k in zip(plain, powers, strict=True))))
+            (sum(powers), sympy.Mul(*(x**k for x, k in zip(plain.values(), powers, strict=True))))
             for powers in up_to_degree(len(plain), degree)
         ]
-        waves = _waves(structure.angles, self.harmonics)
-        mixed = [m * wave for k, m in monomials for n, wave in waves if not k or k + n <= degree]
-        return [*(m for _, m in monomials), *mixed, *self._added(structure, box)]
+        terms = [formulas.text(monomial) for _, monomial in monomials]
+        terms += _products(monomials, _angle_waves(structure, self.harmonics), degree)
+        # In a Hamiltonian, what multiplies a force is one degree higher.
+        reach = min(degree, TIME_DEGREE + structure.hamiltonian)
+        terms += _products(monomials, _time_waves(structure, self.harmonics), reach)
+        if time is not None and structure.trend:
+            powers = [(k, formulas.text(time**k)) for k in range(1, min(degree, TIME_DEGREE) + 1)]
+            terms += _products(monomials, powers, reach)
+        return terms + self._added(structure, box)
 
-    def _energy_terms(self, structure: Structure, box: Tensor, degree: int) -> list[sympy.Expr]:
+    def _energy_terms(self, structure: Structure, box: Tensor, degree: int) -> list[str]:
         """Only a Hamiltonian's gradient must be periodic, and only its gradient matters."""
-        terms = [*map(formulas.symbol, structure.angles), *self._library(structure, box, degree)]
-        return [t for t in terms if t.has(*map(formulas.symbol, structure.states))]
+        terms = [*structure.angles, *self._library(structure, box, degree)]
+        return [t for t in terms if set(formulas.NAME.findall(t)) & set(structure.states)]
 
-    def _added(self, structure: Structure, box: Tensor) -> list[sympy.Expr]:
+    def _added(self, structure: Structure, box: Tensor) -> list[str]:
         names = formulas.names(structure)
-        terms = [formulas.parse(term, names, "model.terms") for term in self.terms]
+        terms = [formulas.text(formulas.parse(term, names, "model.terms")) for term in self.terms]
         for term in terms:
             values = _terms([term], structure, box).sensitivity(
                 volume_points(box, 64)[..., None], (0,), box.new_ones(1)
@@ -98,8 +114,31 @@ class Sparse:
         return terms
 
 
-def _terms(library: list[sympy.Expr], structure: Structure, box: Tensor) -> Terms:
-    texts = tuple(dict.fromkeys(formulas.text(term) for term in library))
+def degrees(terms: Terms, structure: Structure) -> list[float]:
+    """How intricate each term is: a monomial's degree, plus a wave's harmonic."""
+    cycles = [(name, structure.period(name)) for name in structure.angles]
+    cycles += [(TIME, period) for period in structure.forcing]
+    return [_degree(term, terms.variables, tuple(cycles)) for term in terms.library]
+
+
+@functools.lru_cache(maxsize=8192)
+def _degree(term: str, variables: tuple[str, ...], cycles: tuple[tuple[str, float], ...]) -> float:
+    total = 0.0
+    for base, power in formulas.read(term, variables).as_powers_dict().items():
+        if power.is_number and not base.is_number:
+            wave = isinstance(base, sympy.sin | sympy.cos)
+            total += abs(float(power)) * (_harmonic(base.args[0], cycles) if wave else 1)
+    return min(total, 9)
+
+
+def _harmonic(phase: sympy.Expr, cycles: tuple[tuple[str, float], ...]) -> int:
+    slopes = ((phase.diff(formulas.symbol(name)), period) for name, period in cycles)
+    turns = [abs(float(slope)) * period / math.tau for slope, period in slopes if slope.is_number]
+    return min((round(k) for k in turns if k > 0.5 and math.isclose(k, round(k))), default=1)
+
+
+def _terms(library: list[str], structure: Structure, box: Tensor) -> Terms:
+    texts = tuple(dict.fromkeys(library))
     numbers = box.new_ones(1), box.new_zeros(len(texts)), box.new_zeros(0)
     return Terms(structure.dimension, box, *numbers, structure.variables, texts)
 
@@ -109,16 +148,59 @@ def _shifted(structure: Structure, box: Tensor) -> dict[str, sympy.Expr]:
     round number among them, since its own powers would all look alike."""
     shifted = {}
     for name, (low, high) in zip(structure.variables, box.T.tolist(), strict=True):
-        far, digits = max(low, -high) > high - low, -math.floor(math.log10((high - low) / 2))
-        origin = formulas.parse(round((low + high) / 2, digits) if far else 0, {}, name)
+        origin = round_centre(low, high) if max(low, -high) > high - low else 0
         if name not in structure.angles:
-            shifted[name] = formulas.symbol(name) - origin
+            shifted[name] = formulas.symbol(name) - formulas.parse(origin, {}, name)
     return shifted
 
 
-def _waves(angles: tuple[str, ...], harmonics: int) -> list[tuple[int, sympy.Expr]]:
+def round_centre(low: float, high: float) -> float:
+    """A number with few digits, near the middle of a range."""
+    return round((low + high) / 2, -math.floor(math.log10((high - low) / 2)))
+
+
+def _products(
+    monomials: list[tuple[int, sympy.Expr]], factors: list[tuple[int, str]], degree: int
+) -> list[str]:
+    """Each factor alone, and times each monomial with which its order stays within the degree."""
+
+    def bracketed(text: str, is_sum: bool) -> str:
+        return f"({text})" if is_sum else text
+
+    return [
+        f"{bracketed(formulas.text(m), m.is_Add)}*{bracketed(factor, _is_shift(factor))}"
+        if k
+        else factor
+        for k, m in monomials
+        for order, factor in factors
+        if not k or k + order <= degree
+    ]
+
+
+def _is_shift(factor: str) -> bool:
+    return " " in factor and "(" not in factor
+
+
+def _angle_waves(structure: Structure, harmonics: int) -> list[tuple[int, str]]:
     """Harmonics of each angle, and the first of each sum and difference, with their orders."""
-    symbols = [formulas.symbol(name) for name in angles]
-    phases = [(k, k * angle) for k in range(1, harmonics + 1) for angle in symbols]
-    phases += [(2, a + sign * b) for a, b in itertools.combinations(symbols, 2) for sign in (-1, 1)]
-    return [(order, wave(phase)) for order, phase in phases for wave in (sympy.sin, sympy.cos)]
+
+    def phase(name: str, k: int) -> str:
+        if name in structure.periods:
+            return f"{2 * k}*pi*{name}/{structure.periods[name]:.12g}"
+        return f"{k}*{name}" if k > 1 else name
+
+    phases = [(k, phase(name, k)) for k in range(1, harmonics + 1) for name in structure.angles]
+    for a, b in itertools.combinations(sorted(structure.angles), 2):
+        phases += [(2, f"{phase(a, 1)} {sign} {phase(b, 1)}") for sign in "-+"]
+    return _waves(phases)
+
+
+def _time_waves(structure: Structure, harmonics: int) -> list[tuple[int, str]]:
+    sign = "-" if structure.epoch > 0 else "+"
+    time = f"({TIME} {sign} {abs(structure.epoch):.15g})" if structure.epoch else TIME
+    pairs = itertools.product(structure.forcing, range(1, harmonics + 1))
+    return _waves([(k, f"{2 * k}*pi*{time}/{period:.12g}") for period, k in pairs])
+
+
+def _waves(phases: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    return [(order, f"{wave}({phase})") for order, phase in phases for wave in ("sin", "cos")]

@@ -1,4 +1,4 @@
-"""A weighted sum of written terms, such as 1.02 x − 0.98 x³, in the user's own units."""
+"""A weighted sum of symbolic terms, such as 1.02 x − 0.98 x³, in the user's own units."""
 
 from __future__ import annotations
 
@@ -35,10 +35,6 @@ class Terms(Function):
     def expressions(self) -> list[sympy.Expr]:
         terms = (formulas.read(term, self.variables) for term in self.library)
         return [sympy.Add(*(c * term for c, term in zip(self.theta.tolist(), terms, strict=True)))]
-
-    def degrees(self) -> list[float]:
-        """How intricate each term is: a monomial's degree, a wave's harmonic."""
-        return [_degree(term, self.variables) for term in self.library]
 
     def pruned(self) -> Self:
         """Without the candidates."""
@@ -90,15 +86,6 @@ class Terms(Function):
 
     def _derived(self, orders: Orders) -> tuple[sympy.Expr, ...]:
         return _derived(self.library, self.variables, self.states, orders)
-
-
-@functools.lru_cache(maxsize=8192)
-def _degree(term: str, variables: tuple[str, ...]) -> float:
-    total = 0.0
-    for base, power in formulas.read(term, variables).as_powers_dict().items():
-        inner = base.args[0].as_coeff_Mul()[0] if isinstance(base, sympy.sin | sympy.cos) else 1
-        total += abs(float(power * inner)) if power.is_number and not base.is_number else 0
-    return min(total, 9)
 
 
 @functools.lru_cache(maxsize=256)

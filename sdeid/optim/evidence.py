@@ -9,15 +9,16 @@ from torch import Tensor
 from sdeid.optim.levenberg_marquardt import Quadratic, factorise
 
 MAX_LOG_PRECISION = 80.0
-# A weak N(0, 10²) prior on the settings. Without it, terms once priced out could never return.
-TETHER = 1e-2
+# A weak N(0, 10²) prior on the settings. Without it, terms once shrunk away could never return.
+HYPERPRECISION = 1e-2
 
 
 @dataclass(frozen=True)
 class Prior:
     """θₖ ~ N(0, 1/λₖ), with log λ = features · settings.
 
-    A trait is a property of a parameter, such as its polynomial degree; a setting is its price.
+    A hyperprior feature is a property of a parameter, such as its polynomial degree, and a setting
+    is that feature's weight.
     """
 
     features: Tensor  # (parameters, h)
@@ -50,7 +51,7 @@ def posterior(local: Quadratic, theta: Tensor, prior: Prior) -> Posterior:
     occam = factor.diagonal().log().sum() - precision.log().sum() / 2
     determined = (covariance * local.curvature).sum(1).clamp(0, 1)
     cost = loss + float(
-        precision @ mean.square() / 2 + occam + TETHER * prior.settings.square().sum() / 2
+        precision @ mean.square() / 2 + occam + HYPERPRECISION * prior.settings.square().sum() / 2
     )
     return Posterior(mean, covariance, determined, cost)
 
@@ -92,16 +93,18 @@ def _pooled_update(prior: Prior, squares: Tensor, determined: Tensor) -> Prior:
     def objective(settings: Tensor) -> tuple[float, Tensor]:
         logs = features @ settings
         energy = logs.clamp_max(MAX_LOG_PRECISION).exp() * squares
-        pull = TETHER * settings.square().sum() / 2
-        return float(energy.sum() - determined @ logs.clamp_max(MAX_LOG_PRECISION) + pull), energy
+        hyperprior = HYPERPRECISION * settings.square().sum() / 2
+        return float(
+            energy.sum() - determined @ logs.clamp_max(MAX_LOG_PRECISION) + hyperprior
+        ), energy
 
     value, energy = objective(settings)
     for _ in range(8):
-        gradient = features.T @ (energy - determined) + TETHER * settings
+        gradient = features.T @ (energy - determined) + HYPERPRECISION * settings
         free = (settings > floor) | (gradient < 0)
         loaded = features[:, free]
         bend = energy.maximum(determined / 2)  # the true curvature vanishes far from the minimum
-        hessian = (loaded.T * bend) @ loaded + TETHER * torch.eye(loaded.shape[1])
+        hessian = (loaded.T * bend) @ loaded + HYPERPRECISION * torch.eye(loaded.shape[1])
         step = torch.zeros_like(settings)
         step[free] = -torch.cholesky_solve(gradient[free, None], factorise(hessian))[:, 0]
         for size in (1, 0.25, 0.05):

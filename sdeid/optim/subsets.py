@@ -1,4 +1,4 @@
-"""Choose the subset of parameters that best trades a quadratic loss against a price for each."""
+"""Choose the subset of parameters that best trades a quadratic loss against a penalty for each."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +17,9 @@ class Subset:
     gain of every addition, removal and exchange can be read off. A move costs O(parameters²).
     """
 
-    def __init__(self, curvature: Array, pull: Array, chosen: Mask) -> None:
+    def __init__(self, curvature: Array, score: Array, chosen: Mask) -> None:
         size = np.sqrt(np.maximum(curvature.diagonal(), 1e-300))
-        self._table = np.column_stack([curvature / size, pull]) / size[:, None]
+        self._table = np.column_stack([curvature / size, score]) / size[:, None]
         self.chosen, self.gain = np.zeros_like(chosen), 0.0
         for k in np.flatnonzero(chosen):
             if self._table[k, k] > DEPENDENT:
@@ -41,33 +41,33 @@ class Subset:
         """The same from removing each chosen parameter (rows) for any other (columns)."""
         rows = self._table[self.chosen]
         links = rows[:, :-1] / self._table.diagonal()[self.chosen, None]
-        pulls = self._table[:, -1] - links * rows[:, -1:]
-        added = _gains(pulls, self._table.diagonal() - links * rows[:, :-1], np.False_)
+        scores = self._table[:, -1] - links * rows[:, -1:]
+        added = _gains(scores, self._table.diagonal() - links * rows[:, :-1], np.False_)
         return np.where(self.chosen, -np.inf, added + self.gains()[self.chosen, None])
 
-    def improve(self, prices: Array) -> float:
-        """Make the best single move until none pays. Return the gain less the prices."""
-        for _ in range(4 * len(prices)):
-            singles = self.gains() + np.where(self.chosen, prices, -prices)
+    def improve(self, penalties: Array) -> float:
+        """Make the best single move until none pays. Return the gain less the penalties."""
+        for _ in range(4 * len(penalties)):
+            singles = self.gains() + np.where(self.chosen, penalties, -penalties)
             if singles.max() > 1e-3:
                 self.toggle(singles.argmax())
                 continue
-            swaps = self.exchanges() + prices[self.chosen, None] - prices
+            swaps = self.exchanges() + penalties[self.chosen, None] - penalties
             if not swaps.size or swaps.max() <= 1e-3:
                 break
             out, into = np.unravel_index(swaps.argmax(), swaps.shape)
             self.toggle(np.flatnonzero(self.chosen)[out])
             self.toggle(into)
-        return self.gain - float(prices[self.chosen].sum())
+        return self.gain - float(penalties[self.chosen].sum())
 
 
-def best_subset(curvature: Array, pull: Array, prices: Array, current: Mask) -> Mask:
+def best_subset(curvature: Array, score: Array, penalties: Array, current: Mask) -> Mask:
     """Local search from the current subset, from the free parameters alone, and from all."""
-    starts = [current, prices <= 0, np.ones_like(current)][: 2 + (len(pull) <= BACKWARD_UP_TO)]
-    subsets = [Subset(curvature, pull, start) for start in starts]
-    return max(subsets, key=lambda subset: round(subset.improve(prices), 2)).chosen
+    starts = [current, penalties <= 0, np.ones_like(current)][: 2 + (len(score) <= BACKWARD_UP_TO)]
+    subsets = [Subset(curvature, score, start) for start in starts]
+    return max(subsets, key=lambda subset: round(subset.improve(penalties), 2)).chosen
 
 
-def _gains(pulls: Array, pivots: Array, chosen: Mask | np.bool_) -> Array:
+def _gains(scores: Array, pivots: Array, chosen: Mask | np.bool_) -> Array:
     usable = chosen | (pivots > DEPENDENT)
-    return np.where(usable, pulls**2 / np.where(usable, 2 * pivots, 1), -np.inf)
+    return np.where(usable, scores**2 / np.where(usable, 2 * pivots, 1), -np.inf)

@@ -14,7 +14,7 @@ CAPTIONS = {
         "correlation times.",
     ),
     "residuals": (
-        "Diagnostics",
+        "Checks",
         "If the model fits, its whitened residuals are uncorrelated and normal, a refit to fewer "
         "rows changes nothing, and the residuals' size stays at 1 over time. Bars are 95% "
         "intervals. Where G varies much within a step, the quantiles bend even without jumps; the "

@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from sdeid.analysis.appraisal import Appraisal
-from sdeid.analysis.replica import Replica, autocorrelation, replicate
+from sdeid.analysis.predictive import PredictiveSimulation, autocorrelation, simulate_like
+from sdeid.analysis.residuals import ResidualDiagnostics
+from sdeid.analysis.stable_states import StableState
 from sdeid.data.tracks import Tracks
 from sdeid.report import style
 
@@ -18,26 +19,30 @@ STABLE: dict[str, Any] = {"color": style.COLOURS[0], "clip_on": False, "label": 
 
 
 def long_run_figure(
-    appraisal: Appraisal, stable: list[dict[str, Any]], names: list[str], unit: str, seed: int
+    diagnostics: ResidualDiagnostics,
+    stable: tuple[StableState, ...],
+    names: list[str],
+    unit: str,
+    seed: int,
 ) -> Figure:
-    replica, structure = replicate(appraisal, seed), appraisal.model.structure
-    count = min(style.MAX_STATES, len(appraisal.tracks.states))
-    both = {"data": appraisal.tracks, "simulated": replica.tracks}
+    simulation, structure = simulate_like(diagnostics, seed), diagnostics.model.structure
+    count = min(style.MAX_STATES, len(diagnostics.tracks.states))
+    both = {"data": diagnostics.tracks, "simulated": simulation.tracks}
     values = {name: structure.wrapped(tracks.states)[:count] for name, tracks in both.items()}
-    lags = _lags(replica, appraisal.tracks, values["data"])
+    lags = _lags(simulation, diagnostics.tracks, values["data"])
     correlations = {name: autocorrelation(both[name], values[name], lags) for name in both}
     figure, axes = style.panels(count, 2, widen=1.15)
     for j, (density, memory) in enumerate(axes):
         _draw_densities(density, {name: some[j].numpy() for name, some in values.items()})
-        if places := [entry["state"][j] for entry in stable]:
+        if places := [entry.state[j] for entry in stable]:
             density.plot(places, [0] * len(places), "^", **STABLE)
         density.set(xlabel=names[j], ylabel="density")
         for name, curves in correlations.items():
             memory.plot(lags, curves[j], **LOOKS[name])
         memory.axhline(0, **style.GUIDE)
         memory.set(xlabel=f"lag{unit}", ylabel=f"autocorrelation of {structure.states[j]}")
-    if replica.lost:
-        figure.supxlabel(f"{replica.lost:.1%} of the simulated paths ran far beyond the data.")
+    if simulation.lost:
+        figure.supxlabel(f"{simulation.lost:.1%} of the simulated paths ran far beyond the data.")
     style.legend(figure)
     return figure
 
@@ -52,9 +57,9 @@ def _draw_densities(panel: Axes, samples: dict[str, np.ndarray]) -> None:
         panel.stairs(counts / len(values) / np.diff(edges), edges, label=name, **LOOKS[name])
 
 
-def _lags(replica: Replica, tracks: Tracks, values: Tensor) -> Tensor:
+def _lags(simulation: PredictiveSimulation, tracks: Tracks, values: Tensor) -> Tensor:
     """Up to about where the data's correlation has died away."""
-    longest, gap = max(1, replica.states.shape[1] // 2), float(replica.tracks.steps.median())
+    longest, gap = max(1, simulation.states.shape[1] // 2), float(simulation.tracks.steps.median())
     trial = torch.tensor([k for k in (12, 25, 50, 100, 200, 400) if k < longest] + [longest])
     dead = (autocorrelation(tracks, values, gap * trial.double()).abs() < 0.2).all(0)
     reach = int(trial[min(len(trial) - 1, int(dead.int().argmax()) + 1) if dead.any() else -1])

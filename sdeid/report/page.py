@@ -9,32 +9,37 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from sdeid.models import printing
 from sdeid.report import prose, style, tables
 from sdeid.report.captions import CAPTIONS
+from sdeid.result.result import Result
 from sdeid.saving import write_whole
 
 
 def write_run_report(
-    folder: Path,
-    labels: dict[str, Any],
-    metrics: dict[str, Any],
-    figures: Iterable[tuple[str, Figure]],
-    configuration: str,
+    folder: Path, result: Result, figures: Iterable[tuple[str, Figure]], configuration: str
 ) -> None:
-    title = f"{labels['learner']} on {Path(labels.get('data') or labels['system']).name}"
-    sections = [prose.stable_states(metrics), *reversed(prose.about_the_data(metrics))]
+    run, model = result.run, result.model
+    title = f"{run['learner']} on {Path(run.get('data') or run['system']).name}"
+    verdict, equation = result.assessment and result.assessment.verdict, None
+    if (result.estimate or result.reading) and "next_starts" not in run:
+        equation = {
+            "heading": prose.equation_heading(result),
+            "formulas": printing.formula_lines(model),
+            "notes": [printing.convention(model), *result.remarks],
+            "constants": tables.constants_table(printing.constants(model)),
+        }
+    sections = [prose.stable_states(result), *reversed(prose.about_the_data(result))]
     write_report(
         folder,
         title,
-        tables.metrics_table(metrics),
+        tables.metrics_table(result.summary),
         figures,
-        equation=_equation(metrics),
-        verdict=metrics.get("verdict"),
-        fits=not metrics.get("problems"),
-        constants=tables.constants_table(metrics),
-        starts=tables.starts_table(metrics),
+        equation=equation,
+        verdict=verdict,
+        starts=tables.starts_table(run),
         starts_heading=prose.NEXT_HEADING,
-        sections=[section for section in sections if section.lines],
+        sections=[section for section in [*sections, prose.candidates(result)] if section.lines],
         configuration=configuration,
     )
 
@@ -61,13 +66,3 @@ def write_report(
     template = jinja2.Template(source, autoescape=True, trim_blocks=True)
     page = template.render(title=title, metrics=table, images=images, **parts)
     write_whole(folder / "report.html", page)
-
-
-def _equation(metrics: dict[str, Any]) -> dict[str, Any] | None:
-    """The printed description, less its indented list of intervals: they have a table here."""
-    lines = [x for x in metrics.get("description", []) if x[0] != " " and x[-1] != ":"]
-    if not lines:
-        return None
-    formulas = [line for line in lines if line.partition(" = ")[0] in metrics["equations"]]
-    notes = [line for line in lines if line not in formulas]
-    return {"heading": prose.equation_heading(metrics), "formulas": formulas, "notes": notes}

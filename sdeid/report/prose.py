@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from sdeid.models.printing import Z95
+from sdeid.analysis.stable_states import StableState
+from sdeid.optim.selector import Trial
+from sdeid.result.result import Result
 
 SHOWN_STATES = 8
 NEXT_HEADING = "Measure next (next_starts.csv)"
@@ -13,37 +15,42 @@ class Section(NamedTuple):
     lines: list[str]
 
 
-def sections(metrics: dict[str, Any]) -> list[Section]:
-    found = [
-        *about_the_data(metrics),
-        Section(equation_heading(metrics), metrics.get("description", [])),
-        stable_states(metrics),
-        Section("Verdict", [metrics["verdict"]] if "verdict" in metrics else []),
-        Section(
-            NEXT_HEADING,
-            [
-                "  ".join(f"{name} = {value:.6g}" for name, value in start.items())
-                for start in metrics.get("next_starts", [])
-            ],
-        ),
+def sections(result: Result | None, metrics: dict[str, Any]) -> list[Section]:
+    found = []
+    if result:
+        verdict = result.assessment and result.assessment.verdict
+        found = [*about_the_data(result), candidates(result)]
+        if (result.estimate or result.reading) and "next_starts" not in metrics:
+            found.append(Section(equation_heading(result), result.description))
+        found += [stable_states(result), Section("Verdict", [verdict.text] if verdict else [])]
+    starts = [
+        "  ".join(f"{name} = {value:.6g}" for name, value in start.items())
+        for start in metrics.get("next_starts", [])
     ]
-    return [section for section in found if section.lines]
+    return [section for section in [*found, Section(NEXT_HEADING, starts)] if section.lines]
 
 
-def about_the_data(metrics: dict[str, Any]) -> list[Section]:
-    return [
-        Section("Data", metrics.get("reading", [])),
-        Section("Instrument", _instrument(metrics)),
-    ]
+def about_the_data(result: Result) -> list[Section]:
+    notes = list(result.reading.notes) if result.reading else []
+    return [Section("Data", notes), Section("Found in the data", result.parts)]
 
 
-def equation_heading(metrics: dict[str, Any]) -> str:
-    unit = metrics.get("time_unit")
-    return "Equation" + f", with time in {unit}" * bool(unit)
+def equation_heading(result: Result) -> str:
+    unit = result.structure.time_unit
+    return f"Equation, with time in {unit}" if unit else "Equation"
 
 
-def stable_states(metrics: dict[str, Any]) -> Section:
-    return Section("Stable states", _stable_states(metrics.get("stable_states", [])))
+def candidates(result: Result) -> Section:
+    trials = result.estimate.trials if result.estimate else ()
+    return Section("Candidates, and their gain in penalised log-likelihood", [*map(_trial, trials)])
+
+
+def stable_states(result: Result) -> Section:
+    states = result.assessment.stable_states if result.assessment else ()
+    lines = [_stable_state(state) for state in states[:SHOWN_STATES]]
+    if len(states) > SHOWN_STATES:
+        lines.append(f"and {len(states) - SHOWN_STATES} more")
+    return Section("Stable states", lines)
 
 
 def print_sections(shown: list[Section]) -> None:
@@ -51,31 +58,13 @@ def print_sections(shown: list[Section]) -> None:
         print(f"\n{heading}", *lines, sep="\n  ")
 
 
-def _instrument(metrics: dict[str, Any]) -> list[str]:
-    def measured(value: float, error: float | None) -> str:
-        return f"{value:.4g}" + (f" ± {Z95 * error:.2g}" if error else "")
-
-    lines = []
-    if metrics.get("order") == 2:
-        lines.append(
-            "The model has inertia, so it is of second order: the positions, and then their "
-            "velocities. order=1 fits the positions alone."
-        )
-    if any(noise := metrics.get("measurement_noise", [])):
-        values = ", ".join(map(measured, noise, metrics["measurement_noise_error"]))
-        lines.append(f"Measurement noise, as a standard deviation: {values}. It is not part of G.")
-    if metrics.get("exposure"):
-        exposure = measured(metrics["exposure"], metrics["exposure_error"])
-        lines.append(f"Motion blur: each value is a mean over a time of {exposure}.")
-    return lines
+def _trial(trial: Trial) -> str:
+    gain = "diverged" if trial.gain is None else f"{trial.gain:+.1f}"
+    return f"{trial.name}: {gain}, {'taken' if trial.accepted else 'not taken'}"
 
 
-def _stable_states(states: list[dict[str, Any]]) -> list[str]:
-    lines = []
-    for entry in states[:SHOWN_STATES]:
-        where, time = ", ".join(f"{x:.12g}" for x in entry["state"]), entry["escape_time"]
-        known = time is not None and time < float("inf")
-        lines.append(
-            f"({where})" + (f", left for another after a mean time of {time:.3g}" if known else "")
-        )
-    return lines + [f"and {len(states) - SHOWN_STATES} more"] * (len(states) > SHOWN_STATES)
+def _stable_state(stable: StableState) -> str:
+    where = ", ".join(f"{x:.12g}" for x in stable.state)
+    if stable.escape_time is None:
+        return f"({where})"
+    return f"({where}), left for another after a mean time of {stable.escape_time:.3g}"

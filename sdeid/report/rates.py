@@ -7,7 +7,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sdeid.analysis.appraisal import Appraisal, Profile
+from sdeid.analysis.residuals import Profile, ResidualDiagnostics
 from sdeid.models.printing import Z95
 from sdeid.report import style
 
@@ -15,20 +15,20 @@ CELLS = 30  # across the data's range, each grey if it is empty
 TAIL = 0.005  # of the rows at each end, where the curve may leave the panel
 
 
-def rates_figure(appraisal: Appraisal, names: list[str]) -> Figure:
+def rates_figure(diagnostics: ResidualDiagnostics, names: list[str]) -> Figure:
     """Each state's drift along the variables, or along itself if there are many; then its G."""
-    model, free = appraisal.model, appraisal.model.structure.unknown
+    model, free = diagnostics.model, diagnostics.model.structure.unknown
     few, noisy = len(names) <= 3, bool(model.noise_functions)
     shown = free[: style.MAX_STATES]
-    profiles = {j: appraisal.profile(j) for j in (range(len(names)) if few else shown)}
+    profiles = {j: diagnostics.profile(j) for j in (range(len(names)) if few else shown)}
     columns = (len(names) if few else 1) + noisy
     figure, axes = style.panels(len(shown), columns, widen={1: 1.7, 2: 1.15}.get(columns, 0.9))
-    mean = "mean " * (len(names) > 1)
+    mean = "mean " if len(names) > 1 else ""
     for k, (row, state) in enumerate(zip(axes, shown, strict=True)):
         entries = [(k, j, "drift f") for j in (profiles if few else [state])]
-        entries += [(len(free) + k, state, "noise G")] * noisy
+        entries += [(len(free) + k, state, "noise G")] if noisy else []
         for panel, (rate, j, quantity) in zip(row, entries, strict=True):
-            _draw_profile(panel, appraisal, profiles[j], rate, j)
+            _draw_profile(panel, diagnostics, profiles[j], rate, j)
             panel.set(
                 xlabel=names[j], ylabel=f"{mean}{quantity} of {model.structure.states[state]}"
             )
@@ -44,11 +44,13 @@ def rates_figure(appraisal: Appraisal, names: list[str]) -> Figure:
     return figure
 
 
-def _draw_profile(panel: Axes, appraisal: Appraisal, profile: Profile, rate: int, j: int) -> None:
-    model, visited = appraisal.model, appraisal.visited[j].numpy()
+def _draw_profile(
+    panel: Axes, diagnostics: ResidualDiagnostics, profile: Profile, rate: int, j: int
+) -> None:
+    model, visited = diagnostics.model, diagnostics.visited[j].numpy()
     edges = _shade_empty(panel, visited)
-    if model.structure.variables[j] in model.structure.angles:
-        edges = edges.clip(-np.pi, np.pi)
+    if (name := model.structure.variables[j]) in model.structure.angles:
+        edges = edges.clip(-model.structure.period(name) / 2, model.structure.period(name) / 2)
     along, values, band = profile.along, profile.model[rate], profile.band[rate]
     if model.box.shape[1] == 1 and model.posterior is not None:
         along = torch.linspace(edges[0], edges[-1], 150, dtype=along.dtype)

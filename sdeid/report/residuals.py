@@ -7,21 +7,21 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sdeid.analysis.appraisal import Lag
-from sdeid.analysis.diagnostics import Diagnostics
+from sdeid.analysis.residuals import Lag
+from sdeid.analysis.verdict import Checks
 from sdeid.models.printing import Z95
 from sdeid.report import style
 
 
-def residuals_figure(diagnostics: Diagnostics, names: list[str], unit: str) -> Figure:
+def residuals_figure(checks: Checks, names: list[str], unit: str) -> Figure:
     figure, ((memory, tails), (lags, periods)) = style.panels(2, 2, widen=1.15)
-    recorded, count = diagnostics.whitened.shape
+    recorded, count = checks.whitened.shape
     normal = torch.linspace(-1, 1, 81).double() * -torch.special.ndtri(torch.tensor(1 / count))
     shares = torch.special.ndtr(normal)
     for j, look in enumerate(style.looks(f"residuals of {name}" for name in names[:recorded])):
-        sizes = diagnostics.autocorrelation[j]
+        sizes = checks.autocorrelation[j]
         memory.plot(range(1, len(sizes) + 1), sizes, marker=".", **look)
-        tails.plot(normal, np.nanquantile(diagnostics.whitened[j].numpy(), shares.numpy()), **look)
+        tails.plot(normal, np.nanquantile(checks.whitened[j].numpy(), shares.numpy()), **look)
     reach = Z95 / count**0.5
     memory.axhspan(-reach, reach, label="95% of white noise", **style.SHADE)
     memory.set(title="Is there memory?", xlabel="lag (rows)", ylabel="autocorrelation")
@@ -29,8 +29,8 @@ def residuals_figure(diagnostics: Diagnostics, names: list[str], unit: str) -> F
     tails.plot(normal, normal, **style.GUIDE)
     tails.set(title="Are there jumps?", xlabel="normal quantile", ylabel="residuals' quantile")
 
-    _draw_refits(lags, diagnostics.lags)
-    times, levels, errors = diagnostics.periods
+    _draw_refits(lags, checks.lags)
+    times, levels, errors = checks.periods
     periods.errorbar(times, levels, Z95 * errors, **style.DATA)
     periods.axhline(1, **style.GUIDE)
     periods.set(title="Does the noise change?", xlabel=f"time{unit}", ylabel="mean square residual")

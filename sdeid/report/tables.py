@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from sdeid.models.printing import Constant
+
 MEANINGS = {
     r"eps_h\d+": "mean error of the Hamiltonian over the region",
     "drift_error": "relative RMS error of the drift over the domain",
@@ -47,15 +49,15 @@ def metrics_table(metrics: dict[str, Any]) -> list[list[str]]:
     return [["metric", "value", "meaning"], *rows, ["seconds", total, seconds]]
 
 
-def constants_table(metrics: dict[str, Any]) -> list[list[str]]:
+def constants_table(constants: list[Constant]) -> list[list[str]]:
     rows = [
         [
-            c["equation"],
-            c["term"],
-            f"{c['value']:.5g}",
-            f"± {(c['high'] - c['low']) / 2:.2g}" + ("" if c["determined"] else ", includes zero"),
+            c.equation,
+            c.term,
+            f"{c.value:.5g}",
+            f"± {(c.high - c.low) / 2:.2g}" + ("" if c.determined else ", includes zero"),
         ]
-        for c in metrics.get("constants", [])
+        for c in constants
     ]
     return [["in", "term", "value", "95% interval"], *rows] if rows else []
 

@@ -1,20 +1,23 @@
 """`sdeid.fit`: what `data=` does, from Python."""
 
+import time
+import warnings
 from dataclasses import replace
+from os import PathLike
 from typing import Any
 
-from sdeid.analysis.appraisal import Appraisal
-from sdeid.analysis.diagnostics import Diagnostics
-from sdeid.errors import unknown
+from sdeid.errors import FitWarning, unknown
 from sdeid.learners.base import Training
-from sdeid.models.fitted import FittedSDE
+from sdeid.result.result import Result
+from sdeid.result.views import as_json
+from sdeid.runner.assessing import assessed, result_of
 from sdeid.runner.choices import MODEL_KEYS, build_families, build_learner
 from sdeid.runner.fitting import Fitting, fit_measurements
 from sdeid.runner.measurements import Measurements, Source
 from sdeid.runner.schema import given
 
 
-def fit(source: Source, settings: dict[str, Any], model_keys: dict[str, Any]) -> FittedSDE:
+def fit(source: Source, settings: dict[str, Any], model_keys: dict[str, Any]) -> Result:
     """`settings` holds the learner, the model, the seed, the device and the learner's keys."""
     if strays := set(model_keys) - MODEL_KEYS:
         raise unknown("keyword", min(strays), {*MODEL_KEYS, *settings, *vars(source)})
@@ -24,10 +27,28 @@ def fit(source: Source, settings: dict[str, Any], model_keys: dict[str, Any]) ->
     own = {key: settings[key] for key in settings.keys() - {"learner", "model", "seed", "device"}}
     learner = build_learner(settings["learner"], given(own))
     training = Training(build_families(settings["model"], model_keys), seed=settings["seed"])
+    began = time.perf_counter()
     data = Measurements.of(source)
     fitting = Fitting.checked(learner, training, str(settings["device"]), data.structure)
-    fitted = fit_measurements(fitting, data).model
-    summary = fitted.summary | {"reading": data.notes}
-    if fitted.noise_functions:
-        summary |= Diagnostics.of(Appraisal.of(fitted, data.tracks), training.seed).metrics()
-    return replace(fitted, summary=summary)
+    read = time.perf_counter()
+    fit = fit_measurements(fitting, data)
+    fitted = time.perf_counter()
+    result = assessed(result_of(fit, data), data, training.seed).result
+    verdict = result.assessment and result.assessment.verdict
+    if verdict and verdict.problems:
+        warnings.warn(verdict.text, FitWarning, stacklevel=3)
+    run = {
+        "status": "finished",
+        "system": None,
+        "learner": str(settings["learner"]),
+        "overrides": {key: str(value) for key, value in (given(own) | model_keys).items()},
+        "seed": training.seed,
+        "data": str(source.data) if isinstance(source.data, str | PathLike) else None,
+        "loss": fit.loss,
+        "seconds": {
+            "read": read - began,
+            "fit": fitted - read,
+            "evaluate": time.perf_counter() - fitted,
+        },
+    }
+    return replace(result, run=as_json(run))

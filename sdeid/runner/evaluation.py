@@ -5,8 +5,8 @@ from typing import Any
 
 from sdeid.analysis.errors import field_errors, hamiltonian_errors
 from sdeid.analysis.survey import Findings
-from sdeid.models.fitted import FittedSDE
 from sdeid.report.view import Trace
+from sdeid.result.result import Result
 from sdeid.runner.export import export_equations
 from sdeid.runner.plan import Subject
 from sdeid.runner.record import Record
@@ -22,16 +22,16 @@ POOR_ERROR = 0.15
 def evaluate(
     config: Config,
     subject: Subject,
-    model: FittedSDE,
+    result: Result,
     record: Record,
     known: dict[str, Any],
     trace: Trace | None,
 ) -> dict[str, Any]:
     """Return the metrics, the `known` ones included."""
     with record.stage("evaluate"):
-        metrics = (
-            field_errors(subject.system, model) | export_equations(model, record.folder) | known
-        )
+        model, record.result = result.model, result
+        export_equations(model, record.folder)
+        metrics = field_errors(subject.system, model) | known
         if model.structure.hamiltonian:
             metrics = hamiltonian_errors(subject.system, model, subject.view.region) | metrics
         survey = subject.survey.tiny() if config.preset == "smoke" else subject.survey

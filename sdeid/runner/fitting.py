@@ -41,9 +41,9 @@ class Fitting:
 
 def fit_measurements(fitting: Fitting, data: Measurements, final: bool = True) -> Progress:
     tracks = data.tracks.to(fitting.device)
-    fit = fitting.learner.fit(tracks, data.structure, fitting.training, final=final)
-    summary = fit.model.summary | {"step": float(tracks.steps.median())}
-    return fit._replace(model=replace(fit.model.to("cpu"), summary=summary))
+    training = replace(fitting.training, undeclared=data.undeclared)
+    fit = fitting.learner.fit(tracks, data.structure, training, final=final)
+    return fit._replace(model=fit.model.to("cpu"))
 
 
 def _device(name: str) -> torch.device:

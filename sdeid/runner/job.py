@@ -43,7 +43,7 @@ def run_job(node: DictConfig) -> float:
             with contextlib.suppress(OSError):
                 folder.rmdir()  # succeeds only if a refusal left it empty
         metrics = read_metrics(folder)
-        print_sections(sections(metrics))
+        print_sections(sections(record.result, metrics))
         print_table(metrics_table(metrics))
         print(folder)
     score = read_metrics(folder).get(node.score)
@@ -57,7 +57,7 @@ def _run(node: DictConfig, record: Record) -> None:
         work = prepare(config, record)
         # Worded inside too, because metrics.json takes the message.
         with record.opened(vars(config)), _shortages_worded():
-            record.write_metrics("finished", work())
+            record.finish(work())
 
 
 @contextlib.contextmanager

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sdeid.data.angles import TURN, unwrapped, wraps_at
+from sdeid.data.angles import unwrapped, wrapping_period
 from sdeid.data.spikes import without_spikes
 from sdeid.data.tracks import Tracks
-from sdeid.errors import SdeidError, require_count, unknown
+from sdeid.errors import SdeidError, require_count, require_positive, unknown
 from sdeid.runner.validation import typed
 from sdeid.sde.structure import Structure
 
@@ -24,6 +25,7 @@ class Source:
     angles: Any
     hamiltonian: bool
     noises: int | None
+    periodic: Any
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,8 @@ class Measurements:
     tracks: Tracks
     structure: Structure
     labels: dict[str, str]
-    time_unit: str
     notes: list[str]
+    undeclared: tuple[str, ...]  # what is left to the data to show: "time", "angles"
 
     @classmethod
     def of(cls, source: Source, given: Structure | None = None) -> Measurements:
@@ -42,6 +44,7 @@ class Measurements:
         columns = typed(Columns, source.columns, "columns")
         recording = read(source.data, source.dt, columns, source.layout)
         tracks, states, notes = recording.tracks, recording.states, list(recording.notes)
+        undeclared: tuple[str, ...]
         if given:
             for kind, found, own in (
                 ("state", states, given.states),
@@ -52,23 +55,25 @@ class Measurements:
                         f"The data give [{','.join(found)}] as columns.{kind}, where the model has "
                         f"[{','.join(own)}]. Set columns.{kind} to match, in that order."
                     )
-            structure = given
+            structure, undeclared = given, ()
             if states != given.states:
                 notes.append(f"Took {', '.join(states)} as the model's {', '.join(given.states)}.")
         else:
             structure = _declared(source, states, recording.labels)
             usual = dict(zip(recording.inputs, tracks.inputs.mean(1).tolist(), strict=True))
-            structure = replace(structure, inputs=usual)
-            for j, name in enumerate(states):
-                if source.angles is None and wraps_at(tracks, j, 360):
-                    raise SdeidError(
-                        f"{name} wraps around at 360, like an angle in degrees. Convert it to "
-                        "radians, or set angles=[] if it is none."
-                    )
-                if source.angles is None and wraps_at(tracks, j, TURN):
-                    notes.append(f"{name} wraps around at 2π, so it is taken as an angle.")
-                    structure = replace(structure, angles=(*structure.angles, name))
-        angles = {name: structure.states.index(name) for name in structure.angles}
+            structure = replace(structure, inputs=usual, time_unit=recording.time_unit)
+            is_open = source.angles is None and source.periodic in (None, "auto")
+            undeclared = ("time", "angles") if is_open else ("time",)
+            for j, name in enumerate(states if is_open else ()):
+                if period := recording.periods.get(name) or wrapping_period(tracks, j):
+                    notes.append(f"{name} wraps around, so it is periodic in {period:.7g}.")
+                    structure = structure.with_angle(name, period)
+            for name in _listed(source.angles, states, recording.labels, "angles"):
+                in_degrees = wrapping_period(tracks, states.index(name)) == 360
+                structure = structure.with_angle(name, 360.0 if in_degrees else math.tau)
+        periods = {
+            structure.states.index(name): structure.period(name) for name in structure.angles
+        }
         labels = dict(
             zip(
                 (*structure.states, *structure.inputs),
@@ -76,18 +81,23 @@ class Measurements:
                 strict=True,
             )
         )
-        tracks, spikes = without_spikes(unwrapped(tracks, angles))
+        tracks, spikes = without_spikes(unwrapped(tracks, periods))
         if spikes:
             notes.append(f"Dropped {spikes:,} row(s) that leap far out and straight back.")
-        return cls(tracks, structure, labels, recording.time_unit, notes)  # type: ignore[arg-type]
+        return cls(tracks, structure, labels, notes, undeclared)  # type: ignore[arg-type]
+
+
+def _listed(wanted: Any, states: tuple[str, ...], labels: dict[str, str], key: str) -> list[str]:
+    """The states that a key names, by their names or by their headings."""
+    names = {word: name for name in states for word in (labels[name], name)}
+    words = wanted if isinstance(wanted, list | tuple) else [] if wanted is None else [wanted]
+    for word in words:
+        if word not in names:
+            raise unknown(f"state in {key}", word, states)
+    return [names[word] for word in words]
 
 
 def _declared(source: Source, states: tuple[str, ...], labels: dict[str, str]) -> Structure:
-    wanted = source.angles if isinstance(source.angles, list | tuple) else [source.angles]
-    names = {key: name for name in states for key in (labels[name], name)}
-    for angle in wanted:
-        if angle is not None and angle not in names:
-            raise unknown("state in angles", angle, states)
     if source.hamiltonian and len(states) % 2:
         raise SdeidError(
             f"hamiltonian=true needs an even number of states, not {len(states)}. "
@@ -97,5 +107,13 @@ def _declared(source: Source, states: tuple[str, ...], labels: dict[str, str]) -
         source.noises if source.noises is not None else 1 if source.hamiltonian else len(states)
     )
     require_count("noises", noises, least=0, most=len(states))
-    angles = tuple(dict.fromkeys(names[angle] for angle in wanted if angle is not None))
-    return Structure(states, noises, source.hamiltonian, angles=angles)
+    structure = Structure(states, noises, source.hamiltonian)
+    if source.periodic in (None, "auto", False):
+        return structure
+    if not isinstance(source.periodic, dict):
+        raise SdeidError("Give periodic as {state: period}, or set it to auto or false.")
+    names = _listed(list(source.periodic), states, labels, "periodic")
+    for name, period in zip(names, source.periodic.values(), strict=True):
+        require_positive(f"periodic.{name}", period)
+        structure = structure.with_angle(name, float(period))
+    return structure

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from sdeid.errors import SdeidError, unknown
-from sdeid.models.fitted import FittedSDE
-from sdeid.models.storage import load_model
+from sdeid.result.result import Result
+from sdeid.result.storage import load_model
 from sdeid.runner.evaluation import evaluate
 from sdeid.runner.fitting import Fitting
-from sdeid.runner.identify import appraise, identify, instrument_metrics
+from sdeid.runner.identify import appraise, identify
 from sdeid.runner.measurements import Measurements, Source
 from sdeid.runner.plan import Plan, Subject, saved_config
 from sdeid.runner.record import Record, read_metrics
@@ -28,7 +28,7 @@ Metrics = dict[str, Any]
 MODES = ("train", "evaluate", "simulate", "suggest")
 POOR_MISFIT = 3.0
 SOURCE_KEYS = [field.name for field in fields(Source)]
-INSTRUMENT_KEYS = ["order", "exposure", "measurement_noise"]
+TRANSITION_KEYS = ["order", "exposure", "measurement_noise", "period", "trend"]
 
 
 def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
@@ -59,7 +59,7 @@ def _check_keys(config: Config, typed: list[str]) -> None:
     measured = bool(config.data) and mode != "simulate"
     for keys, apply, where in (
         (SOURCE_KEYS, measured or mode == "evaluate", "with data=<file>, and not to mode=simulate"),
-        (INSTRUMENT_KEYS, "order" in config.learner, "to learner=transition"),
+        (TRANSITION_KEYS, "order" in config.learner, "to learner=transition"),
         (["starts"], mode == "simulate", "to mode=simulate"),
         (["domain"], mode == "suggest", "to mode=suggest"),
         (["sampler"], not measured or mode == "suggest", "to simulations and to mode=suggest"),
@@ -69,7 +69,7 @@ def _check_keys(config: Config, typed: list[str]) -> None:
             raise SdeidError(f"{min(idle)} applies only {where}. Leave it out.")
 
 
-def _open_run(config: Config, record: Record) -> FittedSDE:
+def _open_run(config: Config, record: Record) -> Result:
     """Load the run's model, and take over the system or the data that it was fitted to."""
     run, typed = Path(str(config.run)), record.labels["overrides"]
     model, saved = load_model(run), saved_config(run)
@@ -79,7 +79,7 @@ def _open_run(config: Config, record: Record) -> FittedSDE:
     config.evaluation = merged(given(saved.get("evaluation") or {}), config.evaluation)
     if saved.get("data") and config.mode == "evaluate":
         for key in set(SOURCE_KEYS) - {key.split(".")[0] for key in typed}:
-            setattr(config, key, saved[key])
+            setattr(config, key, saved.get(key, getattr(config, key)))
     source = read_metrics(run if run.is_dir() else run.parent)
     record.labels |= {key: source.get(key) for key in ("system", "learner")}
     record.labels["source_status"] = source["status"]
@@ -91,7 +91,7 @@ def _open_run(config: Config, record: Record) -> FittedSDE:
 
 
 def _prepare_measured(
-    config: Config, model: FittedSDE | None, record: Record
+    config: Config, model: Result | None, record: Record
 ) -> Callable[[], Metrics]:
     """A system that is named beside the data declares their structure, and scores the fit."""
     if not model and "system" not in record.labels["overrides"]:
@@ -114,17 +114,17 @@ def _prepare_measured(
     return functools.partial(suggest, config, fitting, sampler, data, subject, record)
 
 
-def _recorded(model: FittedSDE) -> Structure:
+def _recorded(model: Result) -> Structure:
     """The model's structure, without the velocities that it added."""
     structure = model.structure
-    hidden = model.summary.get("order") == 2
+    hidden = model.estimate and model.estimate.order == 2
     return replace(structure, states=tuple(structure.known)) if hidden else structure
 
 
 def _train(config: Config, plan: Plan, record: Record) -> Metrics:
     last, trace = train(config, plan, record)
     fit = last.situation.fit
-    if fit.misfit and fit.misfit > POOR_MISFIT and not fit.model.summary:
+    if fit.misfit and fit.misfit > POOR_MISFIT and not fit.estimate:
         log.warning(
             "The residuals are %.3g times what noise explains, so the model is only rough. "
             "A shorter design.horizon or a smaller domain may help.",
@@ -134,5 +134,5 @@ def _train(config: Config, plan: Plan, record: Record) -> Metrics:
     observations = last.starts * plan.design.paths * (len(plan.design.times) - 1)
     metrics |= {"n_starts": last.starts, "n_observations": observations}
     metrics |= divergence_metrics(last.data)
-    metrics |= instrument_metrics(fit.model)
-    return evaluate(config, plan.subject, last.situation.model, record, metrics, trace)
+    result = Result(last.situation.model, fit.estimate)
+    return evaluate(config, plan.subject, result, record, metrics, trace)

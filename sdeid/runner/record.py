@@ -5,11 +5,11 @@ import csv
 import io
 import json
 import logging
-import math
 import shlex
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,9 @@ from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 from sdeid.errors import SdeidError
 from sdeid.learners.equations import Progress
 from sdeid.models.fitted import FittedSDE
-from sdeid.models.storage import save_model
+from sdeid.result.result import Result
+from sdeid.result.storage import save_model
+from sdeid.result.views import as_json
 from sdeid.runner.claim import ELSEWHERE, LOG_FILE, FolderTaken, claimed
 from sdeid.saving import write_whole
 
@@ -50,7 +52,8 @@ class Record:
         self.configuration = ""
         self.seconds: dict[str, float] = {}
         self.history: list[dict[str, Any]] = []
-        self.model: FittedSDE | None = None
+        self.model: Result | FittedSDE | None = None  # the best so far, if this run fits one
+        self.result: Result | None = None
         self._began, self._logged = time.perf_counter(), 0.0
         self._console = Console(stderr=True)
         self._display = Display(
@@ -136,9 +139,23 @@ class Record:
         writer.writerows(rows)
         write_whole(self.folder / name, text.getvalue())
 
+    def completed(self, result: Result, metrics: dict[str, Any]) -> Result:
+        return replace(result, run=self._facts("finished", metrics))
+
+    def finish(self, metrics: dict[str, Any]) -> None:
+        """Save the result with the run's own metrics, and then write its summary."""
+        if self.result:
+            self.result = self.completed(self.result, metrics)
+            if self.model:
+                save_model(self.result, self.folder)
+        self.write_metrics("finished", self.result.summary if self.result else metrics)
+
     def write_metrics(self, status: str, metrics: dict[str, Any]) -> None:
-        content = _strict({"status": status, **self.labels, **metrics, "seconds": self.seconds})
+        content = self._facts(status, metrics)
         write_whole(self.folder / METRICS_FILE, json.dumps(content, indent=2, allow_nan=False))
+
+    def _facts(self, status: str, metrics: dict[str, Any]) -> dict[str, Any]:
+        return as_json({"status": status, **self.labels, **metrics, "seconds": self.seconds})
 
     def _finished(self) -> bool:
         return read_metrics(self.folder).get("status") == "finished"
@@ -168,15 +185,6 @@ class Record:
         finally:
             log.handlers, log.propagate = [], True
             file.close()
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:

@@ -21,5 +21,6 @@ def report(
     with record.stage("report"):
         from sdeid.report.page import write_run_report
 
-        shown = metrics | {"seconds": record.seconds}
-        write_run_report(record.folder, record.labels, shown, draw(), record.configuration)
+        assert record.result
+        result = record.completed(record.result, metrics)
+        write_run_report(record.folder, result, draw(), record.configuration)

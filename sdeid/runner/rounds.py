@@ -8,8 +8,8 @@ import torch
 
 from sdeid.analysis.errors import field_errors
 from sdeid.errors import SdeidError
-from sdeid.models.storage import load_model, save_model
 from sdeid.report.view import Trace
+from sdeid.result.storage import load_model, save_model
 from sdeid.runner.record import CHECKPOINT_FILE, Record, log
 from sdeid.sampling.loop import Position, Round
 from sdeid.saving import write_whole
@@ -68,7 +68,7 @@ class Rounds:
             saved = json.loads(path.read_text(encoding="utf-8"))
             picks = tuple(torch.tensor(picks, dtype=torch.float64) for picks in saved["picks"])
             generator = torch.tensor(list(bytes.fromhex(saved["generator"])), dtype=torch.uint8)
-            model = load_model(self._model_file(len(picks) - 1))
+            model = load_model(self._model_file(len(picks) - 1)).model
             self._rows, self._starts = saved["rounds"], saved["starts"]
             self._cumulative = torch.tensor(saved["cumulative"], dtype=torch.float64)
             self._record.carry_over(saved["history"], saved["seconds"], model)

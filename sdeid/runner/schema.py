@@ -51,6 +51,9 @@ class Config:
     order: int | None
     exposure: float | None
     measurement_noise: Any
+    period: Any
+    trend: Any
+    periodic: Any
     domain: dict[str, Any] | None
     starts: str | None
     system: dict[str, Any]

@@ -10,7 +10,7 @@ from sdeid.data.design import Design
 from sdeid.data.observe import Data, observe, scheduled_inputs, share_diverged
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError
-from sdeid.models.fitted import FittedSDE
+from sdeid.result.result import Result
 from sdeid.runner.plan import Plan, Subject
 from sdeid.runner.record import Record, log
 from sdeid.runner.schema import Config
@@ -25,12 +25,12 @@ TRACKS, STEPS = 20, 1000  # by default, for a model that was fitted to a file
 
 
 def prepare_simulation(
-    config: Config, model: FittedSDE | None, record: Record
+    config: Config, model: Result | None, record: Record
 ) -> Callable[[], dict[str, Any]]:
     if model and not config.system:
-        if "step" not in model.summary:
+        if not model.reading:
             raise SdeidError("That fit did not finish. Fit again, and simulate the new run.")
-        usual = Design(TRACKS, 1, STEPS * model.summary["step"]).evenly(STEPS)
+        usual = Design(TRACKS, 1, STEPS * model.reading.step).evenly(STEPS)
         config.design = config.design | {"shared": True}
         plan = Plan.simulating(config, Subject.around(model, usual))
     else:

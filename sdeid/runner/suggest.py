@@ -10,8 +10,8 @@ from sdeid.data.design import Design
 from sdeid.errors import SdeidError, require_count, unknown
 from sdeid.learners.equations import Progress
 from sdeid.models.build import bounding_box
+from sdeid.runner.assessing import result_of
 from sdeid.runner.fitting import Fitting, fit_measurements
-from sdeid.runner.identify import data_metrics
 from sdeid.runner.measurements import Measurements
 from sdeid.runner.plan import Subject
 from sdeid.runner.record import Record
@@ -57,7 +57,7 @@ def suggest(
     with record.stage("fit"):
         training = replace(fitting.training, report=record.note, domain=domain)
         fit = fit_measurements(replace(fitting, training=training), data, final=False)
-        record.model = fit.model
+        record.model = result = result_of(fit, data)
         record.save()
 
     with record.stage("sample"):
@@ -73,9 +73,11 @@ def suggest(
     rows = [dict(zip(names, pick, strict=True)) for pick in picks.T.tolist()]
     record.write_rows(STARTS_FILE, rows)
     residual = float(situation.residual.square().mean().sqrt())
-    metrics = data_metrics(data) | {"next_starts": rows, "residual": residual}
+    metrics = {"next_starts": rows, "residual": residual}
     if loose := ", ".join(name for name in names if name not in ranges):
-        metrics["reading"] = [*data.notes, f"domain has no range for {loose}; the data's is used."]
+        notes = [*data.notes, f"domain has no range for {loose}; the data's is used."]
+        result = result_of(fit, replace(data, notes=notes))
+    record.result = result
 
     def figures() -> Figures:
         from sdeid.report.history import suggestion_figure

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from sdeid.models.storage import MODEL_FILE, load_model
 from sdeid.report.summary import Summary
 from sdeid.report.tables import print_table
+from sdeid.result.storage import MODEL_FILE, load_model
 from sdeid.runner.folders import NoteSweepFolder
 from sdeid.runner.plan import Subject, saved_config
 from sdeid.runner.record import METRICS_FILE, read_metrics

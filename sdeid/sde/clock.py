@@ -22,6 +22,12 @@ SECONDS = {
 }
 
 
+def calendar_periods(unit: str) -> dict[str, float]:
+    """The lengths of a day and of a mean year, where the unit is one of the calendar's."""
+    seconds = {"day": SECONDS["days"], "year": 365.2425 * SECONDS["days"]}
+    return {name: length / SECONDS[unit] for name, length in seconds.items() if unit in SECONDS}
+
+
 def as_times(values: Any, unit: str) -> Tensor:
     """Numbers stay as given. Dates count from 1970 in `unit`, in UTC if they name no zone."""
     try:

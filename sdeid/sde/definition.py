@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from sdeid.errors import SdeidError, is_number, unknown
+from sdeid.errors import SdeidError, is_number, require_positive, unknown
 from sdeid.sde import formulas
 from sdeid.sde.structure import TIME
 from sdeid.sde.walls import Wall
@@ -39,6 +39,7 @@ class Definition:
     walls: dict[str, Any] = field(default_factory=dict)
     known: list[str] = field(default_factory=list)
     angles: list[str] = field(default_factory=list)
+    periodic: dict[str, float] = field(default_factory=dict)
     time_unit: str = ""
 
     @property
@@ -229,9 +230,11 @@ def check_names(definition: Definition) -> None:
             raise SdeidError(f"'{name}' cannot be a name. Use letters, digits and underscores.")
         if names.count(name) > 1:
             raise SdeidError(f"'{name}' is defined twice in the system. Rename one of the two.")
-    for name in definition.angles:
+    for name, period in definition.periodic.items():
+        require_positive(f"system.periodic.{name}", period)
+    for name in (*definition.angles, *definition.periodic):
         if name not in definition.states:
-            raise unknown("state in system.angles", name, definition.states)
+            raise unknown("state in system.angles or system.periodic", name, definition.states)
     for name, value in definition.inputs.items():
         if not isinstance(value, str) and not is_number(value):
             raise SdeidError(f"system.inputs.{name} is {value}. Set it to a finite number.")

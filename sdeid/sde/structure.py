@@ -28,8 +28,12 @@ class Structure:
     inputs: dict[str, float] = field(default_factory=dict)  # each with its default value
     known: dict[str, str] = field(default_factory=dict)  # noise-free states with a known drift
     walls: tuple[Wall, ...] = ()
-    angles: tuple[str, ...] = ()  # states, in radians, in which f and g are periodic
+    angles: tuple[str, ...] = ()  # the states in which f and g are periodic
+    periods: dict[str, float] = field(default_factory=dict)  # of those that are not in radians
     timed: bool = False  # whether f or g depends on the time, which is then the last variable
+    forcing: tuple[float, ...] = ()  # the periods in time, where they are known or were found
+    epoch: float = 0.0  # the time at which the forcing's phases are zero
+    trend: bool = True  # whether a timed f or g may depend on the time other than by those phases
     time_unit: str = ""  # such as "s" or "days"; dates count from 1970 in it
 
     @property
@@ -54,10 +58,23 @@ class Structure:
         known = dict(zip(self.states, names, strict=True))
         return replace(self, states=(*self.states, *names), known=known)
 
+    def period(self, angle: str) -> float:
+        return self.periods.get(angle, 2 * math.pi)
+
+    def with_angle(self, name: str, period: float) -> Structure:
+        periods = {key: value for key, value in self.periods.items() if key != name}
+        periods |= {} if math.isclose(period, math.tau, rel_tol=1e-6) else {name: period}
+        return replace(self, angles=tuple(dict.fromkeys((*self.angles, name))), periods=periods)
+
+    def phases(self, points: Tensor) -> list[Tensor]:
+        """Of each period of the forcing, in radians."""
+        return [(points[-1] - self.epoch) * (2 * math.pi / period) for period in self.forcing]
+
     def wrapped(self, points: Tensor) -> Tensor:
-        """The points, (variables, ...), with their angles from −π to π. A Hamiltonian need not be
-        periodic, so there they stay as they are."""
+        """The points, (variables, ...), with each angle within half a period of zero. A Hamiltonian
+        need not be periodic, so there they stay as they are."""
         points = points.clone()
-        for j in map(self.states.index, () if self.hamiltonian else self.angles):
-            points[j] = (points[j] + math.pi) % (2 * math.pi) - math.pi
+        for name in () if self.hamiltonian else self.angles:
+            j, period = self.states.index(name), self.period(name)
+            points[j] = (points[j] + period / 2) % period - period / 2
         return points

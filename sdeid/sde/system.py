@@ -77,9 +77,11 @@ class System(SDE):
             known,
             walls,
             tuple(definition.angles),
-            timed,
-            definition.time_unit,
+            timed=timed,
+            time_unit=definition.time_unit,
         )
+        for name, period in definition.periodic.items():
+            self.structure = self.structure.with_angle(name, period)
         self._program = functools.cache(self._compile)
 
     @property

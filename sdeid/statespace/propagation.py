@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.polynomial import hermite_e
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sdeid.sde.matrices import clipped_cholesky, diagonal, inverse_lower, product, stiffness
 from sdeid.sde.sigma_points import sigma_points
@@ -18,7 +19,8 @@ MAX_STEPS = 128  # in one interval
 MAX_STIFF_STEPS = 16
 STABLE = 0.7  # the largest |A| h; the covariance moves at twice the rate
 MARGIN = 0.25  # the share of the box by which points may leave it
-STEEPEST = 30.0  # a needle of a cloud, lying nearly along an axis, would make A meaningless
+STEEPEST = 30.0  # bounds the inverse of a very thin cloud's factor, from which A is found
+THINNEST = 1e-6  # a cloud's least width, as a share of the box, over which A is a finite difference
 LIMITS = {3: (-2.0, 2.0), 4: (-1.9, 6.0)}  # of the skew and of the excess kurtosis
 
 
@@ -85,21 +87,59 @@ class Propagator:
             done = packed if left is None else done.index_copy_(1, left, packed)
             if not len(going := (counts > 1).nonzero()[:, 0]):
                 break
-            inputs, time = self._later(inputs, time / counts), time - time / counts
+            inputs, time = self.later(inputs, time / counts), time - time / counts
             if len(going) < len(time):
                 left = going if left is None else left[going]
                 packed, inputs, time = packed[:, going], inputs[:, going], time[going]
         return self._unpack(done, states)[0]
 
-    def within_reach(self, mean: Tensor) -> Tensor:
-        low, high, _ = (bound.flatten(1) for bound in self._bounds)
-        return mean.clamp(
-            low.lerp(high, 0.1).nan_to_num(-math.inf), high.lerp(low, 0.1).nan_to_num(math.inf)
+    def carry_exposed(
+        self, start: tuple[Tensor, Tensor], inputs: Tensor, time: Tensor, exposure: float, seen: int
+    ) -> Carried:
+        """The same over intervals that end with an exposure, from a mean and a covariance.
+
+        The mean of each of the first `seen` states over the exposure is one more state, which
+        starts at zero and follows dy = x dt / exposure.
+        """
+        if not exposure:
+            return self.carry(*start, inputs, time)
+        (mean, covariance), d = start, len(start[0])
+        exposed, earlier = time.clamp_max(exposure), mean.new_zeros(())
+        if exposure < (1 - 1e-6) * time.max():
+            mean, covariance, earlier = self.carry(mean, covariance, inputs, time - exposed)
+
+        def with_means(points: Tensor) -> Tensor:
+            values = self.kramers_moyal(torch.cat([points[:d], points[d + 1 :]]))
+            return torch.cat([values[:d], points[:seen] * points[d], values[d:]])
+
+        rate = 1 / exposed.where(exposed > 0, 1)
+        end = replace(self, kramers_moyal=with_means).carry(
+            pad(mean, (0, 0, 0, seen)),
+            pad(covariance, (0, 0, 0, seen, 0, seen)),
+            torch.cat([rate[None], self.later(inputs, time - exposed)]),
+            exposed,
         )
+        return end._replace(integrated_jacobian=end.integrated_jacobian[:d] + earlier)
+
+    def later(self, inputs: Tensor, time: Tensor) -> Tensor:
+        return torch.cat([inputs[:-1], inputs[-1:] + time]) if self.timed else inputs
+
+    def relative_size(self, mean: Tensor) -> Tensor:
+        """What tolerances are multiplied by. It is 1, except for a state that keeps its sign and
+        comes close to zero, where it may span many decades."""
+        if self._signed_width is None:
+            return mean.new_ones(len(mean), 1)
+        width, floor = self._signed_width
+        return (mean.abs() / width).clamp_(floor, floor.new_ones(()))
+
+    def within_reach(self, mean: Tensor) -> Tensor:
+        low, high = (bound.flatten(1) for bound in self._bounds)
+        inner = low.lerp(high, 0.1).nan_to_num(-math.inf), high.lerp(low, 0.1).nan_to_num(math.inf)
+        return mean.clamp(*inner)
 
     def strayed(self, carried: Carried) -> Tensor:
         """Which columns ran off, or broke down, as they can under a trial polynomial."""
-        low, high, _ = (bound.flatten(1) for bound in self._bounds)
+        low, high = (bound.flatten(1) for bound in self._bounds)
         mean, variance = carried.mean[: len(low)], diagonal(carried.covariance)[: len(low)]
         return ~((mean > low) & (mean < high) & (variance.abs() < (high - low) ** 2 / 4)).all(0)
 
@@ -107,15 +147,12 @@ class Propagator:
         self, packed: Tensor, slope: Tensor, inputs: Tensor, h: Tensor, states: int
     ) -> Tensor:
         """One classical Runge–Kutta step, whose first slope is known."""
-        middle, end = self._later(inputs, h / 2), self._later(inputs, h)
+        middle, end = self.later(inputs, h / 2), self.later(inputs, h)
         second = self._slopes(torch.addcmul(packed, slope, h, value=0.5), middle, states)
         third = self._slopes(torch.addcmul(packed, second, h, value=0.5), middle, states)
         fourth = self._slopes(torch.addcmul(packed, third, h), end, states)
         total = second.add_(third).mul_(2).add_(slope).add_(fourth)
         return torch.addcmul(packed, total, h, value=1 / 6)
-
-    def _later(self, inputs: Tensor, time: Tensor) -> Tensor:
-        return torch.cat([inputs[:-1], inputs[-1:] + time]) if self.timed else inputs
 
     def _unpack(self, packed: Tensor, states: int) -> tuple[Carried, Tensor]:
         d = self.box.shape[1]
@@ -130,7 +167,8 @@ class Propagator:
 
     def _slopes(self, packed: Tensor, inputs: Tensor, states: int) -> Tensor:
         (mean, covariance, _), cumulants = self._unpack(packed, states)
-        d, (low, high, least) = self.box.shape[1], self._bounds
+        d, (low, high) = self.box.shape[1], self._bounds
+        least = self._thinnest * self.relative_size(mean[:d])
         rule = _rule(self.cumulant_closure, packed.device)
         factor = clipped_cholesky(covariance[:d, :d], least, STEEPEST)
         points = sigma_points(mean[:d], factor, rule.nodes, centre=True).clamp_(low, high)
@@ -160,13 +198,24 @@ class Propagator:
         return torch.cat(slopes)
 
     @functools.cached_property
-    def _bounds(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Points stay near the data, so that no polynomial overflows. A cloud keeps some width,
-        over which A is a finite difference."""
+    def _bounds(self) -> tuple[Tensor, Tensor]:
+        """Points stay near the data, so that no polynomial overflows."""
         low, high = self.box[..., None, None]
         reach = MARGIN * (high - low)
         reach[list(self.angles)] = math.inf
-        return low - reach, high + reach, 1e-6 * (high - low)[:, 0]
+        return low - reach, high + reach
+
+    @functools.cached_property
+    def _thinnest(self) -> Tensor:
+        return THINNEST * self.box.diff(dim=0).T
+
+    @functools.cached_property
+    def _signed_width(self) -> tuple[Tensor, Tensor] | None:
+        """The box's width, and each state's least relative size; None if that is 1 for all."""
+        (low, high), width = self.box[..., None], self.box.diff(dim=0).T
+        floor = (low.maximum(-high) / width).clamp_max(1)
+        floor = floor.where(floor > 0, 1)
+        return (width, floor) if (floor < 1).any() else None
 
 
 def entries_among(noisy: Sequence[int]) -> tuple[tuple[int, int], ...]:

@@ -5,15 +5,14 @@ from dataclasses import replace
 from torch import Tensor
 
 from sdeid.learners.regression import Regression
-from sdeid.learners.transition.proposal import inverse
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.function import Function
 from sdeid.models.hamiltonian import flow
-from sdeid.optim.levenberg_marquardt import LevenbergMarquardt, Quadratic
+from sdeid.optim.levenberg_marquardt import LevenbergMarquardt, Objective, Quadratic, inverse
 from sdeid.sde.matrices import lower_triangle, outer
 
 STARTS = 6
-SHRINK = 1e-5  # a term's price, as a share of its own information; it favours few terms
+SHRINK = 1e-5  # a ridge, as a share of each term's own information
 
 
 def with_energies(model: FittedSDE, regression: Regression) -> FittedSDE:
@@ -36,7 +35,7 @@ def projected(new: Function, energy: Function, points: Tensor) -> Function:
     return replace(new, theta=inverse(gram + SHRINK * gram.diagonal().diag()) @ (rows.T @ slopes))
 
 
-class _Covariance:
+class _Covariance(Objective):
     """Least squares for G, where gₖ = Σⱼ θₖⱼ fieldⱼ."""
 
     def __init__(self, terms: Function, noises: int, regression: Regression) -> None:
@@ -54,16 +53,13 @@ class _Covariance:
         for k in range(self._noises):
             shares = (alone * left[:, None]).sum((0, 2)) / sizes
             shares = shares.maximum(1e-3 * self._targets.norm() / sizes.sqrt()) * ~theta.any(0)
-            j = (shares.square() * sizes).argsort(descending=True)[rank * (k == 0)]
+            j = (shares.square() * sizes).argsort(descending=True)[0 if k else rank]
             theta[k, j], left = shares[j].sqrt(), left - shares[j] * alone[:, j]
         typical = (self._targets.norm() / sizes.sqrt()).repeat(self._noises)  # of θ²
         return LevenbergMarquardt(40).minimise(self, theta.flatten(), 1 / typical)[0]
 
     def loss(self, theta: Tensor) -> float:
         return float(self._misses(theta)[0].square().sum()) / 2
-
-    def gradient(self, theta: Tensor) -> Tensor:
-        return self.linearise(theta).gradient
 
     def linearise(self, theta: Tensor) -> Quadratic:
         misses, g = self._misses(theta)

@@ -1,99 +1,229 @@
-"""A finished run of scoring, and the next one that goes on from it."""
+"""A fit: a model at the root of its score equations, with its criterion and its residuals."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from torch import Tensor
+
 from sdeid.data.tracks import Tracks
-from sdeid.learners.transition.cells import LackOfFit, lack_of_fit
-from sdeid.learners.transition.estimate import Estimate
-from sdeid.learners.transition.innovations import Innovations
-from sdeid.learners.transition.likelihood import Likelihood, Point
-from sdeid.learners.transition.passes import worth_sampling
-from sdeid.learners.transition.resolution import FLOORS, Resolution
-from sdeid.learners.transition.scoring import ROUGH, Scored, score
-from sdeid.learners.transition.selection import Selection
-from sdeid.optim.levenberg_marquardt import LevenbergMarquardt
+from sdeid.errors import Diverged
+from sdeid.learners.transition.constraints import (
+    extreme_rows,
+    step_constraints,
+    support,
+    variance_rows,
+)
+from sdeid.learners.transition.objective import MANY_WINDOWS, Passes, QuasiLikelihood
+from sdeid.learners.transition.penalty import Shrinkage, shrinkage, total_penalty
+from sdeid.optim.levenberg_marquardt import (
+    RIDGE,
+    Constraints,
+    LevenbergMarquardt,
+    factorise,
+    leftover,
+    newton_step,
+)
+from sdeid.statespace.discretisation import TOLERANCE, Discretisation
+from sdeid.statespace.innovations import Innovations
+from sdeid.statespace.likelihood import Evaluation, Likelihood
+from sdeid.statespace.model import StateSpaceModel
+from sdeid.statespace.score_tests import Residuals
 
 TESTED_VALUES = 2_000_000
+FAR = 0.002  # after steps of this ½χ² a row, the discretisation is judged again
+TRIAL_ITERATIONS = 4  # for a fit that is only to be compared
+MOST_ROUNDS = 3  # of solving, and then tuning the prior and the discretisation
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """What all the fits to one recording share."""
+
+    tracks: Tracks
+    optimizer: LevenbergMarquardt
+    report: Callable[[Evaluation], None]
+
+    def start(
+        self,
+        model: StateSpaceModel,
+        tracks: Tracks,
+        discretisation: Discretisation,
+        variances: Tensor | None = None,
+    ) -> Fit:
+        """One pass over `tracks`, which may be a sample. `variances` are the innovations'."""
+        passes = Passes(Likelihood.of(tracks, model, variances), self.report)
+        points = support(self.tracks, self._extreme_rows, model)
+        return Fit.at(self, passes, points, variance_rows(model, points), model, discretisation)
+
+    @functools.cached_property
+    def _extreme_rows(self) -> Tensor:
+        return extreme_rows(self.tracks)
 
 
 @dataclass(frozen=True)
 class Fit:
-    scored: Scored
-    optimizer: LevenbergMarquardt
-    report: Callable[[Point], None]
+    """The last evaluation, and `model`, which is one Newton step from it."""
+
+    fitter: Fitter
+    passes: Passes
+    support: Tensor  # the points at which G must be positive
+    variance_rows: Tensor
+    point: Evaluation
+    last_gain: float = 0.0  # what the step to the point was predicted to gain
 
     @classmethod
-    def from_blank(
+    def at(
         cls,
-        tracks: Tracks,
-        estimate: Estimate,
-        optimizer: LevenbergMarquardt,
-        report: Callable[[Point], None],
+        fitter: Fitter,
+        passes: Passes,
+        points: Tensor,
+        rows: Tensor,
+        model: StateSpaceModel,
+        discretisation: Discretisation,
     ) -> Fit:
-        usual = tracks.changes().square().nanmean(1)
-        rough = Resolution(usual, turn=float(bool(estimate.model.structure.known)))
-        likelihood = Likelihood(tracks, estimate, usual)
-        scored = score(likelihood, estimate, rough, optimizer, report, Selection.from_blank())
-        return cls(scored, optimizer, report)
+        point = passes.at(model, discretisation)
+        if not point.finite:
+            raise Diverged(
+                "The model is not finite on the data. Check its formulas and model.start."
+            )
+        return cls(fitter, passes, points, rows, point)
 
     @property
-    def estimate(self) -> Estimate:
-        return self.scored.estimate
+    def likelihood(self) -> Likelihood:
+        return self.passes.likelihood
 
     @property
     def tracks(self) -> Tracks:
-        return self.scored.likelihood.tracks
+        return self.likelihood.tracks
+
+    @functools.cached_property
+    def prior(self) -> Shrinkage:
+        return shrinkage(self.point)
+
+    @functools.cached_property
+    def step(self) -> Tensor:
+        return self.step_to(self.point.model.chosen())
+
+    @functools.cached_property
+    def model(self) -> StateSpaceModel:
+        """If the step that remains is too long to take unchecked, the model stays at the point."""
+        model = self.prior.model
+        return model.with_theta(model.theta() + self.step) if self.converged else model
+
+    @functools.cached_property
+    def criterion(self) -> float:
+        step = self.model.theta() - self.point.model.theta()
+        return self.point.loss_after(step) + total_penalty(self.model, self.point, self.prior)
+
+    @property
+    def effective_dof(self) -> float:
+        return float(self.prior.determined @ self.point.model.chosen().to(self.step))
+
+    @functools.cached_property
+    def remaining(self) -> float:
+        return self.gain_from(self.step)
+
+    @property
+    def converged(self) -> bool:
+        """Whether the step that remains leaves less than the estimate's own uncertainty."""
+        return leftover(self.remaining, self.last_gain) < max(1, self.effective_dof / 2)
 
     @functools.cached_property
     def innovations(self) -> Innovations:
-        whole = self.scored.likelihood
-        tracks = whole.tracks.some(TESTED_VALUES // len(whole.tracks.states) ** 2, 500)
-        return Innovations.of(whole.on(tracks), self.estimate, self.scored.resolution)
+        tracks = self.tracks.some(TESTED_VALUES // len(self.tracks.states) ** 2, 500)
+        return Innovations.of(self.likelihood.on(tracks), self.model, self.point.discretisation)
 
     @functools.cached_property
-    def lack(self) -> LackOfFit:
-        return lack_of_fit(self.innovations, self.estimate.model.structure)
+    def residuals(self) -> Residuals:
+        return Residuals.of(self.innovations, self.model.sde.structure)
 
-    def gain_over(self, other: Fit) -> float:
-        """In log-likelihood, of which heavy tails make each unit count for less."""
-        gain = self.innovations.gain_over(other.innovations)
-        return gain / float(self.scored.point.dispersions.mean())
+    def gain_from(self, step: Tensor) -> float:
+        """The fall of the penalised quadratic."""
+        local, theta, precision = (
+            self.point.quadratic,
+            self.point.model.theta(),
+            self.prior.precision,
+        )
+        return local.loss - local.moved(step).loss - float(precision @ (step * (theta + step / 2)))
 
-    def again(
-        self, estimate: Estimate | None = None, tracks: Tracks | None = None, selecting: bool = True
-    ) -> Fit:
-        """From another estimate, or on other tracks."""
-        estimate, old, rough = estimate or self.estimate, self.scored, not self.scored.converged
-        likelihood = Likelihood(tracks or self.tracks, estimate, old.resolution.usual)
-        # Where samples can make up for it, the first pass stays as coarse as the last fit's.
-        count = (old.likelihood if worth_sampling(likelihood) else likelihood).count
-        count //= ROUGH if rough else 1
-        resolution = old.resolution.suited_to(estimate, *old.point.probes, count)
-        selection = Selection(active=selecting)
-        new = score(likelihood, estimate, resolution, self.optimizer, self.report, selection, rough)
-        return replace(self, scored=new)
+    def step_to(self, chosen: Tensor) -> Tensor:
+        """Newton's step to the best model with only the chosen parameters."""
+        model, precision = self.point.model, self.prior.precision
+        theta, directions = model.theta(), model.directions(chosen)
+        removal = -theta * ~chosen
+        _, gradient, curvature = self.point.quadratic.moved(removal)
+        gradient = directions.T @ (gradient + precision * theta)
+        curvature = directions.T @ (curvature + precision.diag()) @ directions
+        factor = factorise(curvature + (RIDGE * curvature.diagonal() + 1e-200).diag())
+        new = theta + removal + directions @ newton_step(factor, gradient, None)
+        # A change of terms may take a variance down by any factor, as long as it stays positive.
+        free_fall = removal.any() and (self.variance_rows @ new >= 0).all()
+        rows, least = step_constraints(
+            model, self.variance_rows[:0] if free_fall else self.variance_rows
+        )
+        least, rows = least - rows @ removal, rows @ directions
+        live = rows.any(1)  # a state that has lost all the terms of its noise needs none
+        return removal + directions @ newton_step(
+            factor, gradient, Constraints(rows[live], least[live])
+        )
 
-    def with_floor(self, floor: float) -> Fit:
-        point = replace(self.scored.point, resolution=replace(self.scored.resolution, floor=floor))
-        return replace(self, scored=replace(self.scored, point=point))
+    def moved_to(self, model: StateSpaceModel, enough: float) -> Fit:
+        """One pass at a model with the same parameters, to be solved to within `enough`."""
+        distance = abs(self.gain_from(model.theta() - self.point.model.theta()))
+        discretisation = self.point.discretisation
+        if distance > FAR * self.point.count:
+            discretisation = self.point.discretisation_for(model, max(TOLERANCE, enough))
+        parts = self.fitter, self.passes, self.support, self.variance_rows
+        return replace(Fit.at(*parts, model, discretisation), last_gain=distance)
 
-    def sharpened(self) -> Fit:
-        """With the weights' floor lowered, while the quiet rows are truly as quiet as predicted."""
-        resolution, likelihood = self.scored.resolution, self.scored.likelihood
-        lower = [floor for floor in FLOORS if floor < resolution.floor]
-        if not (
-            lower
-            and self.estimate.model.noise_functions
-            and self.scored.converged
-            and likelihood.noisy(resolution).all()
-        ):
+    def restarted(self, model: StateSpaceModel, tracks: Tracks | None = None) -> Fit:
+        """One pass at a model with the same variables, or on more tracks."""
+        tracks = tracks or self.tracks
+        more = tracks.observations / self.point.count
+        # Where samples can make up for it, the first pass is as coarse as the last fit's.
+        coarse = not self.likelihood.lead and tracks.observations >= MANY_WINDOWS
+        chosen = self.point.discretisation_for(model, TOLERANCE if coarse else TOLERANCE / more)
+        chosen = replace(chosen, tolerance=TOLERANCE * more if coarse else TOLERANCE)
+        return self.fitter.start(model, tracks, chosen, self.point.variances)
+
+    def solved(self, enough: float = 0.0) -> Fit:
+        """At the root of the score equations, or within `enough` of its quasi-likelihood."""
+        fit, optimizer = self._resolved(enough), self.fitter.optimizer
+        if enough:
+            optimizer = replace(optimizer, iterations=min(optimizer.iterations, TRIAL_ITERATIONS))
+        for _ in range(1 if enough else MOST_ROUNDS):
+            tolerance = max(enough, optimizer.tolerance / 2 * max(1, fit.effective_dof / 2))
+            if leftover(fit.remaining, fit.last_gain) < tolerance:
+                break
+            start = replace(fit.point, model=fit.prior.model)
+            directions = start.model.directions(start.model.chosen())
+            objective = QuasiLikelihood(fit.passes, start, directions, fit.variance_rows)
+            precision = fit.prior.precision @ directions
+            z, _ = optimizer.minimise(objective, objective.start, precision, tolerance)
+            if z is objective.start:
+                break
+            point = objective.evaluation(z)
+            if fit.remaining > max(FAR * point.count, 10 * enough):
+                point = replace(
+                    point, discretisation=replace(point.discretisation, tolerance=math.inf)
+                )
+            fit = replace(fit, point=point, last_gain=objective.last_gain)._resolved(enough)
+            if fit.point.loss == point.loss and not precision.any():
+                break  # neither the discretisation nor a prior has changed the problem
+        return fit
+
+    def _resolved(self, enough: float) -> Fit:
+        """With a discretisation that is fine enough, and evaluated again if that changes much."""
+        old, tolerance = self.point.discretisation, max(TOLERANCE, enough)
+        if old.tolerance <= tolerance:
             return self
-        trial = self.with_floor(lower[0])
-        if trial.gain_over(self) < max(5, 0.002 * likelihood.count):
-            return self
-        trial = trial.again()
-        return trial.sharpened() if trial.scored.converged and trial.gain_over(self) > 0 else self
+        new = self.point.discretisation_for(self.model, tolerance)
+        followed = (max(d.horizon, self.likelihood.marginals.long_step) for d in (old, new))
+        before, after = (int((self.tracks.steps <= horizon).sum()) for horizon in followed)
+        if new.finer_than(old) or before != after:
+            return replace(self, point=self.passes.at(self.model, new), last_gain=0.0)
+        return replace(self, point=replace(self.point, discretisation=new))

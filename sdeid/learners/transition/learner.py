@@ -1,5 +1,6 @@
-"""`learner=transition`: its options, and where a fit begins."""
+"""`learner=transition`: its options, and the way from them to a finished fit."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,35 +8,45 @@ from sdeid.data.design import Design
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError, is_number
 from sdeid.learners.base import Method, Training
-from sdeid.learners.equations import Progress, require_clear
-from sdeid.learners.transition.estimate import Instrument
-from sdeid.learners.transition.finish import finished
-from sdeid.learners.transition.search import Search
-from sdeid.learners.transition.signs import Suspects
+from sdeid.learners.equations import Progress, Residuals, require_clear
+from sdeid.learners.estimate import Estimate
+from sdeid.learners.transition import candidates, cycles, intervals, terms
+from sdeid.learners.transition.candidates import Proposer, Specification
+from sdeid.learners.transition.fit import Fitter
+from sdeid.learners.transition.search import Choice, Search
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.formula import Formulas
 from sdeid.models.sparse import Sparse
-from sdeid.optim.adam import Adam
+from sdeid.optim.levenberg_marquardt import LevenbergMarquardt
+from sdeid.optim.selector import Trial
+from sdeid.sde.clock import calendar_periods
 from sdeid.sde.rules import named_rule
-from sdeid.sde.structure import Structure
+from sdeid.sde.structure import TIME, Structure
+from sdeid.statespace.cells import cells
+from sdeid.statespace.likelihood import Evaluation
+from sdeid.statespace.observation import MeasurementNoise, MotionBlur, ObservationModel
+
+AUTO = (None, "auto")
 
 
 @dataclass(frozen=True)
 class Transition(Method):
-    """Maximise Σ log N(yₖ; mₖ, Sₖ), where mₖ and Sₖ are the mean and covariance of an observation
-    given the earlier ones, found by carrying moments along the flow over the whole interval.
+    """Fit Σ log N(yₖ; mₖ, Sₖ), where mₖ and Sₖ are the mean and covariance of a row given the
+    earlier ones, found by carrying moments along the flow over the whole interval.
 
-    It needs no repeated starts and no even steps. It assumes a diffusion that does not change with
-    time, and steps short enough for a transition to have one hump. Measurement noise, blur, missing
-    components and unrecorded velocities all enter through one filter, the continuous–discrete
-    unscented Kalman filter.
-    A pass costs 4 (2d + 1) evaluations an observation for each integration step; a fit takes about
-    ten passes over 30,000 rows, and one to three over all of them.
+    It needs no repeated starts and no even steps. It assumes a diffusion, and steps short enough
+    for a transition to have one hump. Measurement noise, blur, missing components and unrecorded
+    velocities all enter through one filter. docs/methods.md gives the estimating equation and the
+    criterion by which it selects. A pass costs 4 (2d + 1) evaluations a row for each integration
+    step; a fit takes about ten passes over 30,000 rows, and one to three over all of them.
     """
 
-    order: int | None = None  # 2 if velocities were not recorded; by default the data decide
-    exposure: float | None = None  # by default it is fitted, if the data show blur
-    measurement_noise: Any = None  # its deviation, or one for each state; by default likewise
+    # Each of these is looked for in the data unless it is given. 0 or false rules it out.
+    order: int | None = None  # 2 if velocities were not recorded
+    exposure: float | None = None
+    measurement_noise: Any = None  # its deviation, or one for each state
+    period: Any = None  # of a forcing: a time, "day" or "year", or a list of them
+    trend: Any = None
 
     integrator = "rk4_levy"  # it reads how a noise-free state follows a noisy one within a step
 
@@ -44,6 +55,8 @@ class Transition(Method):
             raise SdeidError(f"order is {self.order}. Set it to 1, or to 2 for positions alone.")
         if self.exposure is not None and not (is_number(self.exposure) and self.exposure >= 0):
             raise SdeidError(f"exposure is {self.exposure}. Set it to a time, or to 0 for no blur.")
+        if self.trend not in (*AUTO, True, False):
+            raise SdeidError(f"trend is {self.trend}. Set it to auto, true or false.")
 
     def design(self, design: Design, structure: Structure) -> Design:
         """The seven times that the quadrature paper's three rules observe between them."""
@@ -54,7 +67,7 @@ class Transition(Method):
         """Any design has consecutive observations."""
 
     def suited(self, training: Training) -> Training:
-        if isinstance(training.optimizer, Adam):
+        if not isinstance(training.optimizer, LevenbergMarquardt):
             raise SdeidError(
                 "learner=transition has no published schedule for Adam. "
                 "Use optimizer=lm and preset=default, or learner=likelihood."
@@ -70,26 +83,75 @@ class Transition(Method):
         previous: FittedSDE | None = None,
         final: bool = True,
     ) -> Progress:
-        structure, simulated = self.assumed(structure), data.design is not None
-        tracks = data.without_diverged() if simulated else data.without_gaps()
+        simulated, training = data.design is not None, self.suited(training)
+        tracks, families = data.without_diverged(), training.families
         require_clear(tracks.observations)
-        training = self.suited(training)
-        families = training.families
+        structure = self._with_time(self.assumed(structure), families[0], tracks)
         if not final and isinstance(families[0], Sparse):
             # Terms chosen from few starts would claim to know the rest of the domain.
             training = replace(training, families=families[1:2] or families)
         if self.order == 2 and (structure.hamiltonian or simulated):
             raise SdeidError("order=2 is for a file of positions, without hamiltonian=true.")
         own_states = structure.hamiltonian or simulated or isinstance(families[0], Formulas)
-        suspects = Suspects(
-            noise=self.measurement_noise is None,
-            blur=self.exposure is None,
-            inertia=self.order is None and not own_states,
-        )
-        search = Search(tracks, structure, training, suspects)
-        return finished(search.run(self.order or 1, self._instrument(tracks)))
+        assert isinstance(training.optimizer, LevenbergMarquardt)
+        fitter = Fitter(tracks, training.optimizer, lambda point: training.report(_progress(point)))
+        given = Specification(structure, self._observation(tracks), self.order or 1)
+        search = Search(fitter, given, training, self._proposers(structure, training, own_states))
+        return _finished(search.run(), structure, tuple(search.selector.trials))
 
-    def _instrument(self, tracks: Tracks) -> Instrument:
+    def _proposers(self, given: Structure, training: Training, own_states: bool) -> list[Proposer]:
+        open_noise = self.measurement_noise is None
+        in_time = given.timed or "time" in training.undeclared
+        offered: list[tuple[bool, Proposer]] = [
+            (open_noise, candidates.measurement_noise),
+            (self.exposure is None, candidates.motion_blur),
+            (
+                self.order is None and not own_states,
+                functools.partial(candidates.inertia, with_noise=open_noise),
+            ),
+            (in_time and self.trend in AUTO, cycles.trend),
+            (in_time and self.period in AUTO, cycles.forcing),
+            ("angles" in training.undeclared and not given.hamiltonian, cycles.periodic_states),
+            (True, functools.partial(cycles.refined_periods, given=given)),
+        ]
+        return [proposer for is_open, proposer in offered if is_open]
+
+    def _with_time(self, structure: Structure, family: Any, tracks: Tracks) -> Structure:
+        """With the dependence on time that the options, or the user's formulas, state."""
+        periods = self._periods(structure, float(tracks.steps.median()))
+        taken = TIME in (*structure.states, *structure.inputs)
+        if taken and (periods or self.trend is True):
+            raise SdeidError("A state or an input is called t, like the time. Rename its column.")
+        in_formulas = isinstance(family, Sparse | Formulas) and TIME in family.words() and not taken
+        if not (structure.timed or in_formulas or periods or self.trend is True):
+            return structure
+        # Terms of the user's own say how the time enters. Else the pilot fit starts with powers.
+        unknown_form = not periods and (structure.timed or isinstance(family, Formulas))
+        trend = unknown_form if self.trend in AUTO else bool(self.trend)
+        return replace(structure, timed=True, forcing=periods, trend=trend)
+
+    def _periods(self, structure: Structure, step: float) -> tuple[float, ...]:
+        if self.period in AUTO or not self.period:
+            return ()
+        calendar, periods = calendar_periods(structure.time_unit), []
+        for period in self.period if isinstance(self.period, list | tuple) else [self.period]:
+            if period in ("day", "year") and not calendar:
+                raise SdeidError(
+                    f"period={period} needs dates, or a time column with a unit. "
+                    "Give the period as a number, in the units of the time."
+                )
+            value: Any = calendar.get(period, period) if isinstance(period, str) else period
+            if not (is_number(value) and value > 0):
+                raise SdeidError(f"period is {period}. Set it to a time, day, year, auto or false.")
+            if value <= 2 * step:
+                raise SdeidError(
+                    f"period={period} is not over twice the step, {step:g}, so the data cannot "
+                    "show it. Give it in the units of the time."
+                )
+            periods.append(float(value))
+        return tuple(dict.fromkeys(periods))
+
+    def _observation(self, tracks: Tracks) -> ObservationModel:
         stated = self.measurement_noise or 0
         deviations = stated if isinstance(stated, list | tuple) else [stated] * len(tracks.states)
         if len(deviations) != len(tracks.states) or not all(
@@ -105,10 +167,43 @@ class Transition(Method):
                 f"exposure={self.exposure:g} is longer than the step, {step:g}. "
                 "Give it in the units of the time."
             )
-        noise = tracks.times.new_tensor(deviations).square()
-        if (2 * noise > 1.3 * tracks.changes().square().nanmean(1)).any():
-            raise SdeidError(
-                f"measurement_noise={stated} is more than the data change from row to row. "
-                "Give it in the states' units, or leave it out."
-            )
-        return Instrument(noise, self.exposure or 0.0)
+        observation, variances = ObservationModel(), tracks.times.new_tensor(deviations).square()
+        if variances.any():
+            if (2 * variances > 1.3 * tracks.changes().square().nanmean(1)).any():
+                raise SdeidError(
+                    f"measurement_noise={stated} is more than the data change from row to row. "
+                    "Give it in the states' units, or leave it out."
+                )
+            observation = observation.with_part(MeasurementNoise(tuple(variances.tolist())))
+        return observation.with_part(MotionBlur(self.exposure)) if self.exposure else observation
+
+
+def _progress(point: Evaluation) -> Progress:
+    sde = point.model.sde
+    stage = "terms" if all(function.symbolic for function in sde.functions()) else "smooth"
+    stage = "filter" if point.model.observation.hides_state else stage
+    return Progress(stage, point.loss / point.count, sde, point.misfit)
+
+
+def _finished(choice: Choice, given: Structure, trials: tuple[Trial, ...]) -> Progress:
+    fit = choice.fit
+    model, covariance = fit.model.pruned(), intervals.covariance(fit)
+    sde, size = model.sde, len(model.sde.theta())
+    estimate = Estimate(
+        observation=model.observation,
+        observation_errors=tuple(covariance.diagonal()[size:].sqrt().tolist()),
+        period_errors=cycles.period_errors(fit, given),
+        order=choice.given.order,
+        converged=fit.converged,
+        confined=not choice.explodes,
+        rivals=tuple(terms.rivals(fit)),
+        criterion=choice.criterion,
+        trials=trials,
+        term_trials=choice.trials,
+    )
+    centres, misses, errors, _ = cells(fit.innovations, sde.structure)
+    residuals = Residuals(centres, misses[sde.reported_rows], errors[sde.reported_rows])
+    sde = replace(sde, posterior=covariance[:size, :size].cpu())
+    return _progress(fit.point)._replace(
+        stage="final", model=sde, residuals=residuals, estimate=estimate
+    )

@@ -1,8 +1,10 @@
-"""Decide what the data call for: which instrument, which order, and a short or a smooth model."""
+"""The search for a model: a pilot fit of terms, the parts that the data call for, and the form."""
 
-import contextlib
+from __future__ import annotations
+
 import functools
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,148 +12,205 @@ import torch
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError
 from sdeid.learners.base import Training
-from sdeid.learners.equations import Progress
-from sdeid.learners.transition.blank import blank
-from sdeid.learners.transition.cells import cells
-from sdeid.learners.transition.estimate import Estimate, Instrument
-from sdeid.learners.transition.fit import Fit
-from sdeid.learners.transition.imitation import Imitation
-from sdeid.learners.transition.likelihood import Point
-from sdeid.learners.transition.resolution import FLOORS
-from sdeid.learners.transition.scoring import HOPELESS
-from sdeid.learners.transition.signs import Suspects, outgrown, runs_away
+from sdeid.learners.transition.candidates import (
+    Proposal,
+    Proposer,
+    Specification,
+    with_fewer_errors,
+)
+from sdeid.learners.transition.confinement import explodes
+from sdeid.learners.transition.fit import Fit, Fitter
+from sdeid.learners.transition.initial import data_box, initial_guess
+from sdeid.learners.transition.penalty import PART_LEVEL
+from sdeid.learners.transition.terms import settled
+from sdeid.learners.transition.warm_start import WarmStart
 from sdeid.models.fitted import Part
 from sdeid.models.smooth import Smooth
-from sdeid.models.sparse import Sparse
-from sdeid.optim.levenberg_marquardt import LevenbergMarquardt
+from sdeid.models.sparse import Sparse, degrees
+from sdeid.models.terms import Terms
+from sdeid.optim.selector import Candidate, Selector, Trial
 from sdeid.sde.structure import Structure
+from sdeid.statespace.cells import cells
+from sdeid.statespace.discretisation import Discretisation
+from sdeid.statespace.model import StateSpaceModel
+from sdeid.statespace.observation import ModelError
 
 SAMPLE_ROWS = 30_000  # on which the choices are first made
-CLEAR_GAIN = 3.0
-UNDENIABLE = 10.0  # standard errors
-PLAIN_INERTIA = 0.01  # the gain for each row that a second-order model must bring
+EXPLOSION = 25.0  # the log of the prior odds against a model that explodes where the data did not
+HOPELESS = 0.2  # the share of the predictions that may run off
 
 
 @dataclass(frozen=True)
+class Choice:
+    """A fit with its best terms, and what it was made from."""
+
+    fit: Fit
+    given: Specification
+    trials: tuple[Trial, ...] = ()  # of its terms
+
+    @functools.cached_property
+    def explodes(self) -> bool:
+        return explodes(self.fit)
+
+    @property
+    def criterion(self) -> float:
+        return self.fit.criterion + (EXPLOSION if self.explodes else 0)
+
+    @property
+    def specification(self) -> Specification:
+        return replace(self.given, observation=self.fit.model.observation.without(ModelError))
+
+
+@dataclass
 class Search:
-    """A *scout*, a drift and G selected from terms on a sample, is linear in its parameters and
-    converges from nothing. It shows the instrument, and gives every other model its start."""
+    """The pilot fit selects f and G from terms, on a sample. It is linear in its parameters and
+    converges from nothing. It shows which parts the data call for, and starts every other model."""
 
-    tracks: Tracks
-    structure: Structure  # of what was recorded
+    fitter: Fitter
+    given: Specification
     training: Training  # its second family, if any, steps in where no short formula fits
-    suspects: Suspects
+    proposers: list[Proposer]
+    selector: Selector = field(default_factory=Selector)
 
-    def run(self, order: int, instrument: Instrument) -> Fit:
-        scout = self._scout(order, instrument)
-        while change := self.suspects.next(scout, form_is_settled=False):
-            with _optional():
-                scout = _better(self._scout(*change), scout)
-        rough, scout = scout, self._settled(scout)
-        while change := self.suspects.next(scout, form_is_settled=True):
-            with _optional():
-                if _better(trial := self._scout(*change), rough) is trial:
-                    rough, scout = trial, _better(self._settled(trial), scout)
-        fit = self._finished(scout)
-        if self._sample is not self.tracks and replace(self.suspects).next(fit, False):
-            with _optional():
-                # The form that was asked for may cause the sign, so free terms must show it too.
-                free = fit if self._scout_will_do else scout.again(tracks=self.tracks)
-                if change := self.suspects.next(free, False):
-                    fit = _better(self._finished(self._settled(self._scout(*change))), fit)
-        return fit
+    def run(self) -> Choice:
+        choice = self.selector.select(self._pilot(self.given, self._sample), self._parts)
+        if self._pilot_will_do:
+            return self._on_all_rows(choice)
+        final = self._requested(choice)
+        # A faint part shows only in all the rows. The form that was asked for may cause its sign,
+        # so the pilot must show it too.
+        faint = (
+            p.promise > 0
+            for propose in self.proposers
+            for p in propose(final.fit, final.specification)
+        )
+        if self._sample is not self.fitter.tracks and any(faint):
+            whole = self._on_all_rows(choice)
+            final = final if whole.given == choice.given else self._requested(whole)
+        return final
 
     @functools.cached_property
     def _sample(self) -> Tracks:
-        return self.tracks.some(SAMPLE_ROWS)
+        return self.fitter.tracks.some(SAMPLE_ROWS)
 
     @functools.cached_property
     def _generator(self) -> torch.Generator:
         return torch.Generator().manual_seed(self.training.seed)
 
     @property
-    def _scout_will_do(self) -> bool:
-        return isinstance(self.training.families[0], Sparse) and not self.structure.hamiltonian
+    def _pilot_will_do(self) -> bool:
+        first = self.training.families[0]
+        return isinstance(first, Sparse) and not self.given.structure.hamiltonian
 
-    def _scout(self, order: int, instrument: Instrument) -> Fit:
-        sparse = self.training.families[0] if self._scout_will_do else Sparse()
-        structure = replace(self.structure, hamiltonian=False)
-        structure = structure.with_velocities() if order == 2 else structure
-        model = blank(self.tracks, structure, sparse, instrument.noise, self.structure.hamiltonian)
-        assert isinstance(self.training.optimizer, LevenbergMarquardt)
-        return Fit.from_blank(
-            self._sample, Estimate(model, instrument), self.training.optimizer, self._note
-        ).sharpened()
-
-    def _settled(self, scout: Fit) -> Fit:
-        return self._freed(
-            scout, self.training.families[1:] if self._scout_will_do else (Smooth(),)
+    def _pilot(self, specification: Specification, tracks: Tracks) -> Choice:
+        structure = specification.structure
+        structure = structure.with_velocities() if specification.order == 2 else structure
+        box, fields = data_box(self.fitter.tracks, structure), replace(structure, hamiltonian=False)
+        sparse = self.training.families[0] if self._pilot_will_do else Sparse()
+        model = initial_guess(self._sample, fields, box, sparse, specification.observation)
+        coarse = Discretisation(rotation=float(specification.order == 2))
+        choice = _settled(
+            self.fitter.start(model, self._sample, coarse).solved(self._sample.observations / 20),
+            specification,
         )
+        return choice if tracks is self._sample else _moved(choice, tracks)
 
-    def _finished(self, fit: Fit) -> Fit:
-        """The model that was asked for, on all the data."""
+    def _on_all_rows(self, choice: Choice) -> Choice:
+        if choice.fit.tracks is self.fitter.tracks:
+            return choice
+        return self.selector.select(_moved(choice, self.fitter.tracks), self._parts)
+
+    def _requested(self, pilot: Choice) -> Choice:
+        """The model that was asked for, on all the rows."""
         first, *others = self.training.families
-        if not self._scout_will_do:
-            structure = (
-                self.structure if self.structure.hamiltonian else fit.estimate.model.structure
-            )
-            fit = self._freed(self._recast(fit, first, structure, "both"), others)
-        if fit.scored.point.lost > HOPELESS:
+        choice = self._recast(pilot, first, "both")
+        if choice.fit.point.strayed > HOPELESS:
             raise SdeidError(
                 "The model carries the data far out of their range within one step. Check the "
                 "formulas, give their constants' rough values in model.start, or use model=auto. "
                 "Name any column that was imposed, not measured, in columns.inputs."
             )
-        if self._sample is self.tracks:
-            return fit
-        return self._freed(fit.again(tracks=self.tracks), others)
+        if choice.fit.tracks is not self.fitter.tracks:
+            choice = _moved(choice, self.fitter.tracks)
+        selector = Selector(self.selector.trials)
+        return selector.select(choice, lambda choice: self._forms(choice, others))
 
-    def _freed(self, fit: Fit, flexible: Any) -> Fit:
-        """Where no short formula fits, the flexible family takes over, if it does better."""
-        structure = fit.estimate.model.structure
-        parts: tuple[Part, ...] = ("noise", "drift") if fit.scored.cramped else ("drift", "noise")
-        for part in parts:
-            if not (flexible and fit.scored.point.lost < HOPELESS and outgrown(fit, part)):
-                continue
-            with _optional():
-                trial = self._recast(
-                    fit, flexible[0], structure, "both" if structure.hamiltonian else part
+    def _parts(self, choice: Choice) -> Iterator[Candidate[Choice]]:
+        fit, flexible = (
+            choice.fit,
+            self.training.families[1:] if self._pilot_will_do else [Smooth()],
+        )
+        yield from self._forms(choice, flexible)
+        if not fit.model.sde.noise_functions:
+            return
+
+        def fitted(proposal: Proposal) -> Choice:
+            trial = self._pilot(proposal.specification, fit.tracks)
+            if all(function.symbolic for function in fit.model.sde.functions()):
+                return trial
+            return Selector().select(trial, lambda choice: self._forms(choice, flexible))
+
+        for propose in self.proposers:
+            for proposal in propose(fit, choice.specification):
+                yield Candidate(
+                    proposal.name, proposal.promise, functools.partial(fitted, proposal)
                 )
-                margin = -CLEAR_GAIN if part == "drift" and runs_away(fit.estimate.model) else 1
-                extra = trial.scored.proposal.effective_dof - fit.scored.proposal.effective_dof
-                if trial.gain_over(fit) > extra + margin and trial.scored.point.lost < 0.05:
-                    fit = trial
-            if structure.hamiltonian:
-                break
-        return fit
+        for name, promise, observation in with_fewer_errors(fit):
+            simpler = StateSpaceModel(fit.model.sde, observation)
+            yield Candidate(name, promise, functools.partial(_restarted, choice, simpler))
 
-    def _recast(self, fit: Fit, family: Any, structure: Structure, part: Part) -> Fit:
-        def started(logarithmic: bool) -> Fit:
-            local, domain = cells(fit.innovations, structure), self.training.domain
-            imitation = Imitation(fit.estimate.model, local, structure, domain, self._generator)
-            model = imitation.by(family, part, logarithmic)
-            return fit.with_floor(FLOORS[0]).again(replace(fit.estimate, model=model)).sharpened()
+    def _forms(self, choice: Choice, flexible: Any) -> Iterator[Candidate[Choice]]:
+        """The flexible family, for a drift or a G that no short formula seems to fit."""
+        fit, sde = choice.fit, choice.fit.model.pruned().sde
+        if not flexible or fit.point.strayed > HOPELESS:
+            return
+        parts: tuple[Part, ...] = ("drift", "noise")
+        for part, test in zip(parts, fit.residuals.lack_of_fit(), strict=True):
+            terms = [f for f in sde.functions(part) if isinstance(f, Terms)]
+            promise = test.gain if test.chance < PART_LEVEL else 0.0
+            if not fit.converged or any(_is_series(f, sde.structure) for f in terms):
+                promise += 1
+            if part == "drift" and choice.explodes:
+                promise += EXPLOSION
+            if not terms:
+                continue
+            name, changed = "smooth drift" if part == "drift" else "smooth G", part
+            if sde.structure.hamiltonian:
+                name, changed = "smooth Hamiltonians", "both"
+            yield Candidate(
+                name, promise, functools.partial(self._recast, choice, flexible[0], changed)
+            )
 
-        linear = isinstance(family, Smooth) and not structure.hamiltonian and part != "drift"
-        trial = started(linear and fit.scored.cramped)
-        return started(True) if linear and trial.scored.cramped else trial
-
-    def _note(self, point: Point) -> None:
-        model = point.estimate.model
-        stage = "terms" if all(f.symbolic for f in model.functions()) else "smooth"
-        stage = stage if point.estimate.instrument.perfect else "filter"
-        self.training.report(Progress(stage, point.local.loss / point.count, model, point.misfit))
-
-
-def _optional() -> contextlib.suppress:
-    """A trial that diverges, or is too large, has lost: the fit in hand stands."""
-    return contextlib.suppress(SdeidError)
+    def _recast(self, choice: Choice, family: Any, part: Part) -> Choice:
+        fit, hamiltonian = choice.fit, self.given.structure.hamiltonian
+        structure = fit.model.sde.structure
+        if part == "both" and hamiltonian:
+            structure = replace(structure, hamiltonian=True, noises=self.given.structure.noises)
+        # A smooth G is fitted through its logarithm, unless some state has no noise to speak of.
+        pilot = fit.model.sde.kramers_moyal(fit.support)[fit.model.sde.reported_rows]
+        noisy = bool(pilot[len(structure.unknown) :].any(1).all() and fit.innovations.noisy().all())
+        logarithmic = noisy and part == "noise" and isinstance(family, Smooth)
+        local = cells(fit.innovations, structure)
+        start = WarmStart(fit.model.sde, local, structure, self.training.domain, self._generator)
+        return _restarted(choice, replace(fit.model, sde=start.by(family, part, logarithmic)))
 
 
-def _better(trial: Fit, fit: Fit) -> Fit:
-    higher = trial.estimate.model.structure.dimension > fit.estimate.model.structure.dimension
-    needed = CLEAR_GAIN + higher * PLAIN_INERTIA * float(trial.innovations.counted.sum())
-    # A noise that varies with the state can leave the likelihood lower, and still be there.
-    before, after = (f.innovations.echo() for f in (fit, trial))
-    silenced = before.z.min() < -UNDENIABLE and after.size.abs().max() < -before.size.min() / 2
-    return trial if trial.gain_over(fit) > needed or (silenced and not higher) else fit
+def _settled(fit: Fit, specification: Specification, earlier: tuple[Trial, ...] = ()) -> Choice:
+    selector = Selector(list(earlier))
+    return Choice(settled(fit, selector), specification, tuple(selector.trials))
+
+
+def _restarted(choice: Choice, model: StateSpaceModel) -> Choice:
+    return _settled(choice.fit.restarted(model).solved(), choice.given, choice.trials)
+
+
+def _moved(choice: Choice, tracks: Tracks) -> Choice:
+    fit = choice.fit.restarted(choice.fit.model, tracks)
+    return _settled(fit.solved(), choice.given, choice.trials)
+
+
+def _is_series(terms: Terms, structure: Structure) -> bool:
+    """Whether the terms look like the start of an expansion."""
+    count = len(terms.library)
+    many = count > max(8, 2 * len(terms.variables) + 2) * (1 + len(structure.forcing))
+    return many or (count > 2 and max(degrees(terms, structure)) >= 4)

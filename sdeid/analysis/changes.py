@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sdeid.analysis.appraisal import Appraisal
+from sdeid.analysis.residuals import ResidualDiagnostics
 from sdeid.chance import chi_squared_tail
-from sdeid.learners.transition.proposal import inverse
+from sdeid.optim.levenberg_marquardt import inverse
 
 PERIODS = 8
 DRIFT_PERIODS = 4
@@ -22,10 +22,10 @@ class Periods(NamedTuple):
     drift_chance: float
 
 
-def compare_periods(appraisal: Appraisal) -> Periods:
+def compare_periods(diagnostics: ResidualDiagnostics) -> Periods:
     """In equal shares of the rows, by time."""
-    innovations, counted = appraisal.innovations, appraisal.innovations.counted
-    times = appraisal.tracks.times[counted]
+    innovations, counted = diagnostics.innovations, diagnostics.innovations.counted
+    times = innovations.clock[counted]
     count = max(1, min(PERIODS, len(times) // ROWS_A_PERIOD))
     members = times.argsort(stable=True)[: len(times) // count * count].view(count, -1)
     whitened = innovations.whitened[:, counted].clamp(-CLIP, CLIP)
@@ -36,9 +36,9 @@ def compare_periods(appraisal: Appraisal) -> Periods:
     chi = ((means - means.mean()) / errors).square().sum()
     levels = torch.stack([times[members].mean(1), (1 + means).clamp_min(0.01), errors])
 
-    states = appraisal.model.structure.wrapped(innovations.origin[:, counted])[: len(whitened)]
+    states = diagnostics.model.structure.wrapped(innovations.origin[:, counted])[: len(whitened)]
     rows = members.flatten()
-    drift = _drift_chance(whitened[:, rows], states[:, rows], appraisal.resolution.rate)
+    drift = _drift_chance(whitened[:, rows], states[:, rows], diagnostics.discretisation.rate)
     return Periods(levels, chi_squared_tail(chi, max(1, count - 1)), drift)
 
 

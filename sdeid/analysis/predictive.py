@@ -1,4 +1,4 @@
-"""Simulate a fitted model as its data were recorded, and compare the two in the long run."""
+"""Predictive simulation: a fitted model, simulated as its data were recorded."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sdeid.analysis.appraisal import Appraisal
+from sdeid.analysis.residuals import ResidualDiagnostics
 from sdeid.data.tracks import Tracks
 from sdeid.sde.boxes import contains
 from sdeid.sde.simulation import Simulator, wiener
@@ -18,21 +18,23 @@ NOISE_STEP = 0.015  # the variance that a step adds, over the data's
 CORE = 0.25  # of the distance between stable states: how near counts as having arrived
 
 
-class Replica(NamedTuple):
+class PredictiveSimulation(NamedTuple):
     tracks: Tracks  # with the measurement noise, but without blur
     states: Tensor  # (d, times, paths): the true ones; NaN once a path has run far off
     lost: float  # the share of such paths
 
 
-def replicate(appraisal: Appraisal, seed: int, rows: int | None = None) -> Replica:
+def simulate_like(
+    diagnostics: ResidualDiagnostics, seed: int, rows: int | None = None
+) -> PredictiveSimulation:
     """So many rows at the data's own steps; or by default for as long as the data's tracks last,
     within a budget, at a multiple of their usual step."""
-    model, tracks, innovations = appraisal.model, appraisal.tracks, appraisal.innovations
+    model, tracks, innovations = diagnostics.model, diagnostics.tracks, diagnostics.innovations
     generator, usual = torch.Generator().manual_seed(seed), float(tracks.steps.median())
-    step = RESOLUTION * usual / max(appraisal.resolution.rate, 1e-9)
+    step = RESOLUTION * usual / max(diagnostics.discretisation.rate, 1e-9)
     # Nor may the noise carry a path far in one step.
     reach = innovations.variances.sum(1) / innovations.duration.sum()
-    limit = float((NOISE_STEP * appraisal.visited[model.structure.unknown].var(1) / reach).min())
+    limit = float((NOISE_STEP * diagnostics.visited[model.structure.unknown].var(1) / reach).min())
     step = min(step, max(step / 10, limit))
     counted = innovations.counted.nonzero()[:, 0]
     if rows:
@@ -46,6 +48,9 @@ def replicate(appraisal: Appraisal, seed: int, rows: int | None = None) -> Repli
         gaps = torch.full([max(1, min(round(duration / gap), budget))], gap, dtype=torch.float64)
         if duration / gap <= budget:  # whole tracks begin where the data's did
             counted = counted[counted.diff(prepend=counted[:1] - 2) > 1]
+    if model.structure.timed:  # the model holds only over the times that the data cover
+        ends = innovations.origin[-1, counted] + gaps.sum()
+        counted = counted[ends <= ends.min().maximum(model.box[1, -1])]
     starts = innovations.origin[
         :, counted[torch.randint(len(counted), (PATHS,), generator=generator)]
     ]
@@ -59,15 +64,17 @@ def replicate(appraisal: Appraisal, seed: int, rows: int | None = None) -> Repli
     near = near.view(len(times), PATHS).cumprod(0).bool()
     states = states.where(near, math.nan)
     errors = torch.randn(recorded, *near.shape, generator=generator, dtype=states.dtype)
-    seen = states[:recorded] + errors * appraisal.estimate.instrument.noise.sqrt()[:, None, None]
+    deviations = diagnostics.state_space.observation.variance(starts[:recorded]).sqrt()
+    seen = states[:recorded] + errors * deviations[..., None]
     kept = near.T.flatten()
-    replica = Tracks(
-        times.repeat(PATHS)[kept],
+    begins = starts[-1] if model.structure.timed else times.new_zeros(PATHS)
+    simulation = Tracks(
+        (times + begins[:, None]).flatten()[kept],
         seen.mT.flatten(1)[:, kept],
-        starts[d:].repeat_interleave(len(times), dim=1)[:, kept],
+        starts[d : d + len(tracks.inputs)].repeat_interleave(len(times), dim=1)[:, kept],
         (times == 0).repeat(PATHS)[kept],
     )
-    return Replica(replica, states, 1 - float(near[-1].double().mean()))
+    return PredictiveSimulation(simulation, states, 1 - float(near[-1].double().mean()))
 
 
 def autocorrelation(tracks: Tracks, values: Tensor, lags: Tensor) -> Tensor:

@@ -12,7 +12,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from sdeid.analysis.assessment import Assessment
+from sdeid.analysis.stable_states import StableState
+from sdeid.analysis.verdict import Verdict
 from sdeid.errors import SdeidError
+from sdeid.learners.estimate import Estimate
 from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.formula import Formula
@@ -22,11 +26,15 @@ from sdeid.models.mlp import Network
 from sdeid.models.positive import PositiveModel
 from sdeid.models.smooth import Series
 from sdeid.models.terms import Terms
+from sdeid.optim.selector import Trial
+from sdeid.result.migration import from_summary
+from sdeid.result.result import Reading, Result
 from sdeid.saving import write_whole
 from sdeid.sde.structure import Structure
 from sdeid.sde.walls import Wall
+from sdeid.statespace.observation import MeasurementNoise, ModelError, MotionBlur, ObservationModel
 
-FORMAT_VERSION = 2  # version 1 lacks some kinds, and fields that have defaults
+FORMAT_VERSION = 3  # versions 1 and 2 hold a bare model, and lack fields that have defaults
 MODEL_FILE = "model.safetensors"
 
 # The only classes that a file can name. These names and their fields are the file format.
@@ -41,12 +49,24 @@ KINDS: dict[str, type] = {
     "network": Network,
     "terms": Terms,
     "formula": Formula,
+    "result": Result,
+    "reading": Reading,
+    "estimate": Estimate,
+    "trial": Trial,
+    "observation": ObservationModel,
+    "measurement_noise": MeasurementNoise,
+    "model_error": ModelError,
+    "motion_blur": MotionBlur,
+    "assessment": Assessment,
+    "stable_state": StableState,
+    "verdict": Verdict,
 }
 
 
-def save_model(model: FittedSDE, folder: Path, name: str = MODEL_FILE) -> None:
+def save_model(model: Result | FittedSDE, folder: Path, name: str = MODEL_FILE) -> None:
+    result = model if isinstance(model, Result) else Result(model)
     arrays: dict[str, Tensor] = {}
-    description = json.dumps(_describe(model, "model", arrays))
+    description = json.dumps(_describe(result, "result", arrays))
     metadata = {
         "format_version": str(FORMAT_VERSION),
         "model": description,
@@ -55,7 +75,7 @@ def save_model(model: FittedSDE, folder: Path, name: str = MODEL_FILE) -> None:
     write_whole(folder / name, safetensors.torch.save(arrays, metadata))
 
 
-def load_model(run: str | PathLike[str]) -> FittedSDE:
+def load_model(run: str | PathLike[str]) -> Result:
     path = Path(run).expanduser()
     path = path / MODEL_FILE if path.is_dir() else path
     if not path.is_file():
@@ -71,9 +91,12 @@ def load_model(run: str | PathLike[str]) -> FittedSDE:
         if version <= FORMAT_VERSION:
             if metadata["sha256"] != _digest(metadata["model"], arrays):
                 raise ValueError("its checksum does not match")
-            model = _rebuild(json.loads(metadata["model"]), arrays)
-            model.ito_drift(model.box.T)  # shapes that do not fit fail
-            return model
+            description = json.loads(metadata["model"])
+            summary = description["fields"].pop("summary", {"mapping": {}})["mapping"]
+            result = _rebuild(description, arrays)
+            result = result if version >= 3 else from_summary(result, summary)
+            result.model.ito_drift(result.box.T)  # shapes that do not fit fail
+            return result
     except Exception as error:
         raise SdeidError(
             f"{path} is damaged or is not an sdeid model ({error}). Restore it, or fit again."

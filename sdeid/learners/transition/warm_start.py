@@ -1,4 +1,4 @@
-"""Start a model of any family near an earlier fit, by regression on local estimates."""
+"""The warm start: a model of any family near an earlier fit, by regression on local estimates."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -9,7 +9,6 @@ from torch import Tensor
 from sdeid.learners.noise_search import search_noise
 from sdeid.learners.penalised import solve
 from sdeid.learners.regression import Regression
-from sdeid.learners.transition.cells import Cells
 from sdeid.learners.transition.constants import with_constants
 from sdeid.learners.transition.energies import projected, with_energies
 from sdeid.models.build import assemble, basis_box, bounding_box, build_model
@@ -23,6 +22,7 @@ from sdeid.models.sparse import Sparse
 from sdeid.optim.levenberg_marquardt import LevenbergMarquardt
 from sdeid.sde.matrices import diagonal, identity, lower_triangle, symmetric
 from sdeid.sde.structure import Structure
+from sdeid.statespace.cells import Cells
 
 NOISE_ATTEMPTS = 4
 # Of smooth terms, over all the functions. A pass costs as their square.
@@ -31,8 +31,8 @@ OPTIMIZER = LevenbergMarquardt()
 
 
 @dataclass(frozen=True)
-class Imitation:
-    """The targets are the source's rates at the cells' centres, as the cells correct them."""
+class WarmStart:
+    """The targets are the source's f and G at the cells' centres, as the cells correct them."""
 
     source: FittedSDE
     cells: Cells
@@ -43,11 +43,11 @@ class Imitation:
     def by(self, family: Family | Sparse | Formulas, part: Part, logarithmic: bool) -> FittedSDE:
         """The part that is not named stays the source's own."""
         if isinstance(family, Sparse | Formulas):
-            return self._written(family)
+            return self._symbolic(family)
         model = self._unfitted(family)
         if part == "drift":
             model = self.source.with_functions(list(model.drift_functions), "drift")
-            model = replace(model, periodic=bool(self.structure.angles))  # type: ignore[call-arg]
+            model = replace(model, periodic=self._periodic)  # type: ignore[call-arg]
         elif part == "noise":
             model = model.with_functions(list(self.source.drift_functions), "drift")
         if part != "drift" and model.noise_functions:
@@ -56,7 +56,7 @@ class Imitation:
             return model
         return solve(self._regression.only("drift"), model, OPTIMIZER).model
 
-    def _written(self, family: Sparse | Formulas) -> FittedSDE:
+    def _symbolic(self, family: Sparse | Formulas) -> FittedSDE:
         """What is not the user's own formula is the source's; or, for Hamiltonians, terms."""
         structure, base = self.structure, self.source
         if structure.hamiltonian:
@@ -67,11 +67,9 @@ class Imitation:
             return base
         drift, noise = family.functions(structure, self._box)
         if noise:
-            base = assemble(
-                structure, self._box, base.drift_functions, noise, bool(structure.angles)
-            )
+            base = assemble(structure, self._box, base.drift_functions, noise, self._periodic)
         base = base.with_functions(list(drift), "drift") if drift else base
-        return with_constants(base, self._regression, self.generator)
+        return with_constants(base, self._regression, self.source.structure.forcing, self.generator)
 
     def _unfitted(self, family: Family) -> FittedSDE:
         room = basis_box(bounding_box(self.cells.bulk.T), 0.02)
@@ -92,7 +90,7 @@ class Imitation:
         for attempt in range(NOISE_ATTEMPTS):
             if not attempt and model.structure.hamiltonian and model.noise_functions[0].linear:
                 pairs = zip(
-                    model.noise_functions, self._written(Sparse()).noise_functions, strict=True
+                    model.noise_functions, self._symbolic(Sparse()).noise_functions, strict=True
                 )
                 start = [projected(*pair, self.cells.centres) for pair in pairs]
                 trial = solve(noise, model.with_functions(start, "noise"), OPTIMIZER).model
@@ -125,14 +123,18 @@ class Imitation:
             periodic=model.periodic, unit=unit.cpu(), highest=float(logs.max()) + 0.5,
         )  # fmt: skip
 
+    @property
+    def _periodic(self) -> bool:
+        return bool(self.structure.angles or self.structure.forcing)
+
     @functools.cached_property
     def _box(self) -> Tensor:
         return self.source.box.to(self.cells.centres)
 
     @functools.cached_property
     def _targets(self) -> Tensor:
-        rates = self.source.kramers_moyal(self.cells.centres)
-        return rates + self.cells.misses[: len(rates)]
+        values = self.source.kramers_moyal(self.cells.centres)
+        return values + self.cells.misses[: len(values)]
 
     @functools.cached_property
     def _sizes(self) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Set any fitted model against measured tracks, through the filter of `learner=transition`."""
+"""Residual diagnostics: any fitted model set against measured tracks, through the filter."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from sdeid.data.tracks import Tracks
-from sdeid.errors import SdeidError
-from sdeid.learners.transition.cells import Cells, located, pooled
-from sdeid.learners.transition.estimate import Estimate, Instrument
-from sdeid.learners.transition.innovations import Innovations
-from sdeid.learners.transition.likelihood import Likelihood, Point
-from sdeid.learners.transition.proposal import inverse, propose
-from sdeid.learners.transition.resolution import FLOORS, Resolution
+from sdeid.learners.transition.penalty import shrinkage
 from sdeid.models.fitted import FittedSDE
+from sdeid.optim.levenberg_marquardt import inverse
+from sdeid.statespace.cells import Cells, located, pooled
+from sdeid.statespace.discretisation import Discretisation
+from sdeid.statespace.innovations import Innovations
+from sdeid.statespace.likelihood import FEWEST_ROWS, Likelihood
+from sdeid.statespace.model import StateSpaceModel
+from sdeid.statespace.observation import ModelError
 
 MOST_ROWS = 200_000
 REFIT_ROWS = 20_000
@@ -45,34 +46,27 @@ class Profile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Appraisal:
-    estimate: Estimate
+class ResidualDiagnostics:
+    state_space: StateSpaceModel
     likelihood: Likelihood
-    resolution: Resolution
+    discretisation: Discretisation
 
     @classmethod
-    def of(cls, model: FittedSDE, tracks: Tracks) -> Appraisal:
-        tracks = tracks.without_gaps().some(MOST_ROWS, 500)
-        noise = tracks.times.new_tensor(
-            model.summary.get("measurement_noise", [0] * len(tracks.states))
-        )
-        noisy = tuple(noise.nonzero()[:, 0].tolist())
-        estimate = Estimate(
-            model, Instrument(noise.square(), model.summary.get("exposure", 0.0), noisy)
-        )
-        floor = model.summary.get("floor", FLOORS[0])
-        resolution = Resolution(tracks.changes().square().nanmean(1), floor)
-        few = Likelihood(tracks.some(2000), estimate, resolution.usual)
-        for _ in range(2):  # the innovations' size sets the step, which changes their size
-            point = few.at(estimate, resolution, informative=False)
-            resolution = point.resolution.suited_to(
-                estimate, *point.probes, min(tracks.observations, REFIT_ROWS)
-            )
-        return cls(estimate, Likelihood(tracks, estimate, resolution.usual), resolution)
+    def of(cls, model: StateSpaceModel, tracks: Tracks) -> ResidualDiagnostics:
+        tracks = tracks.some(MOST_ROWS, 500)
+        if not (model.sde.noise_functions or model.observation.get(ModelError)):
+            error = ModelError(tuple(tracks.changes().square().nanmean(1).tolist()))
+            model = replace(model, observation=model.observation.with_part(error))
+        likelihood, discretisation = Likelihood.of(tracks, model), Discretisation()
+        few, count = likelihood.on(tracks.some(2000)), min(tracks.observations, REFIT_ROWS)
+        for _ in range(2):  # the first pass finds the horizon, and the second crosses the gaps
+            probes, variances = few.probes(model, discretisation)
+            discretisation = discretisation.suited_to(model, probes, count)
+        return cls(model, Likelihood.of(tracks, model, variances), discretisation)
 
     @property
     def model(self) -> FittedSDE:
-        return self.estimate.model
+        return self.state_space.sde
 
     @property
     def tracks(self) -> Tracks:
@@ -80,7 +74,7 @@ class Appraisal:
 
     @functools.cached_property
     def innovations(self) -> Innovations:
-        return Innovations.of(self.likelihood, self.estimate, self.resolution)
+        return Innovations.of(self.likelihood, self.state_space, self.discretisation)
 
     @functools.cached_property
     def visited(self) -> Tensor:
@@ -96,11 +90,12 @@ class Appraisal:
         train, test = (
             tracks.among(rows[part], (kept != kept.roll(1))[part]) for part in (kept, ~kept)
         )
-        try:
-            refit = propose(self._point(train, self.resolution), 0).estimate
-            return replace(self, estimate=refit, likelihood=self.likelihood.on(test)).gain(train)
-        except SdeidError:  # there are too few rows to spare any, or too many parameters
+        if test.observations < FEWEST_ROWS or not (
+            refit := self._refit(train, self.discretisation)
+        ):
             return None
+        model = self.state_space.with_theta(self.state_space.theta() + refit[0])
+        return replace(self, state_space=model, likelihood=self.likelihood.on(test)).gain(train)
 
     def gain(self, train: Tracks | None = None) -> float:
         """The log density that the model gains, for each row, over a fitted random walk."""
@@ -110,29 +105,28 @@ class Appraisal:
         ) * tracks.times.diff()
         walk = (variances.log() + tracks.states.diff().square() / variances) / 2
         both = innovations.counted[1:] & (walk.isfinite() == tracks.states[:, 1:].isfinite()).all(0)
-        return float((walk.nansum(0) - innovations.surprise[1:])[both].mean())
+        return float((walk.nansum(0) - innovations.loss[1:])[both].mean())
 
-    def lag(self, stride: int) -> Lag:
+    def lag(self, stride: int) -> Lag | None:
         """One scoring step on the thinned tracks, read as factors on the drift and on G."""
-        fine, model = self.resolution, self.model
-        coarse = replace(fine, turn=stride * fine.turn, rate=stride * fine.rate)
-        point = self._point(self.tracks.thinned(stride).some(REFIT_ROWS), coarse)
-        proposal, d = propose(point, 0), len(model.structure.unknown)
+        fine, model, d = self.discretisation, self.model, len(self.model.structure.unknown)
+        coarse = replace(fine, rotation=stride * fine.rotation, rate=stride * fine.rate)
+        if not (refit := self._refit(self.tracks.thinned(stride).some(REFIT_ROWS), coarse)):
+            return None
+        step, spread = refit
         points = self.visited[:, :: 1 + self.visited.shape[1] // 500]
         values = model.kramers_moyal(points)[model.reported_rows]
         slopes = model.sensitivities(points[..., None], points.new_ones(1))
         weights = torch.cat([values[:d], torch.ones_like(values[d:])])
         weights /= (weights * values).sum(1, keepdim=True).clamp_min(1e-300)
         # A state counts by how well its rate is known; one that is all but zero hardly does.
-        rows = weights.new_zeros(len(weights), len(self.estimate.theta()))
+        rows = weights.new_zeros(len(weights), len(self.state_space.theta()))
         for row, weight, slope in zip(rows, weights, slopes, strict=True):
             row[slope.columns] = weight @ slope.values
-        free, information = proposal.directions, point.local.curvature + proposal.precision.diag()
-        spread = free @ inverse(free.T @ information @ free) @ free.T
         variances = ((rows @ spread) * rows).sum(1)
-        trust = (1 / variances).where(variances > 0, 0).view(2, d)
-        rows = (rows.view(2, d, -1) * (trust / trust.sum(1, keepdim=True))[..., None]).sum(1)
-        ratios = 1 + rows @ (proposal.estimate.theta() - self.estimate.theta())
+        shares = (1 / variances).where(variances > 0, 0).view(2, d)
+        rows = (rows.view(2, d, -1) * (shares / shares.sum(1, keepdim=True))[..., None]).sum(1)
+        ratios = 1 + rows @ step
         return Lag(stride, ratios, ((rows @ spread) * rows).sum(1).sqrt())
 
     def profile(self, variable: int) -> Profile:
@@ -151,7 +145,19 @@ class Appraisal:
         observed = values + cells.misses[reported]
         return Profile(cells.centres[variable], values, band, observed, cells.errors[reported])
 
-    def _point(self, tracks: Tracks, resolution: Resolution) -> Point:
-        if len(self.estimate.theta()) > REFIT_PARAMETERS:
-            raise SdeidError(f"A model is refitted only up to {REFIT_PARAMETERS} parameters.")
-        return self.likelihood.on(tracks).at(self.estimate, resolution)
+    def _refit(
+        self, tracks: Tracks, discretisation: Discretisation
+    ) -> tuple[Tensor, Tensor] | None:
+        """Newton's step on other tracks, and its covariance; None if there are too few rows for
+        it, or too many parameters."""
+        model = self.state_space
+        if tracks.observations < FEWEST_ROWS or len(model.theta()) > REFIT_PARAMETERS:
+            return None
+        point = self.likelihood.on(tracks).at(model, discretisation)
+        precision, free = shrinkage(point).precision, model.directions(model.chosen())
+        _, gradient, information = point.quadratic
+        covariance = free @ inverse(free.T @ (information + precision.diag()) @ free) @ free.T
+        step = -covariance @ (gradient + precision * model.theta())
+        for k, bounds in enumerate(reversed(model.observation.bounds), 1):
+            step[-k] = (model.theta()[-k] + step[-k]).clamp(*bounds) - model.theta()[-k]
+        return step, covariance

@@ -1,0 +1,20 @@
+"""What a likelihood fit finds beside the SDE."""
+
+from dataclasses import dataclass, field
+
+from sdeid.optim.selector import Trial
+from sdeid.statespace.observation import ObservationModel
+
+
+@dataclass(frozen=True)
+class Estimate:
+    observation: ObservationModel = field(default_factory=ObservationModel)
+    observation_errors: tuple[float, ...] = ()  # the standard errors of its parameters
+    period_errors: tuple[float, ...] = ()  # of the forcing's periods; 0 for one that is fixed
+    order: int = 1
+    converged: bool = True
+    confined: bool = True  # whether simulated paths stay finite, as the data did
+    rivals: tuple[tuple[int, str, str], ...] = ()  # a function, its term, and a near substitute
+    criterion: float | None = None  # the penalised negative log-likelihood
+    trials: tuple[Trial, ...] = ()  # of the model's parts and forms
+    term_trials: tuple[Trial, ...] = ()  # of the chosen model's terms

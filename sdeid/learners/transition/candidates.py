@@ -1,0 +1,120 @@
+"""The parts that propose themselves, each by a score test on a fit's innovations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from sdeid.learners.transition.fit import Fit
+from sdeid.learners.transition.initial import noise_on_positions
+from sdeid.learners.transition.penalty import FURTHER, PART
+from sdeid.sde.structure import Structure
+from sdeid.statespace.observation import MeasurementNoise, MotionBlur, ObservationModel
+
+BLUR = (0.25, 0.0)  # the correlations that blur alone can give, at lags 1 and 2
+BEYOND_BLUR = 0.075  # the excess over those that is a sign of inertia
+
+
+@dataclass(frozen=True)
+class Specification:
+    """A model's parts, apart from the form of f and G."""
+
+    structure: Structure  # of what was recorded
+    observation: ObservationModel
+    order: int = 1
+
+
+class Proposal(NamedTuple):
+    name: str
+    promise: float  # the fall of the criterion that the test predicts
+    specification: Specification
+
+
+Proposer = Callable[[Fit, Specification], Iterator[Proposal]]
+
+
+def measurement_noise(fit: Fit, now: Specification) -> Iterator[Proposal]:
+    """It makes successive innovations correlate negatively. Much noise hides in a steeper drift:
+    that correlation is then faint, and later lags turn positive."""
+    if now.observation.get(MeasurementNoise):
+        return
+    innovations = fit.innovations
+    size, z = innovations.lag_one_correlation()
+    later = torch.stack([innovations.autocorrelation(k).z for k in (2, 3, 4)]).sum(0) / 3**0.5
+    gains = (z.square() + later.clamp_min(0).square() * (later.square() > 2 * PART)) / 2
+    shown = (z < 0) & (gains > PART) & innovations.noisy()
+    if not shown.any():
+        return
+    share = (-size).maximum(0.4 * (later.square() > 8 * PART)).clamp(0.01, 0.7)
+    # Once one state shows noise, all are given the chance, unless an exposure is being fitted:
+    # the two leave the same mark, with opposite signs.
+    blur = now.observation.get(MotionBlur)
+    fitted = (shown | (not (blur and blur.longest))).nonzero()[:, 0].tolist()
+    noise = MeasurementNoise(tuple((share * shown * fit.point.variances).tolist()), tuple(fitted))
+    specification = replace(now, observation=now.observation.with_part(noise))
+    yield Proposal(noise.name, float(gains[shown].sum()) - PART, specification)
+
+
+def motion_blur(fit: Fit, now: Specification) -> Iterator[Proposal]:
+    """It makes successive innovations correlate positively."""
+    if now.observation.get(MotionBlur) or now.order == 2:
+        return
+    size, z = fit.innovations.lag_one_correlation()
+    gains = (z * (BLUR[0] / size).clamp_max(1)).square() / 2
+    shown = (z > 0) & (gains > PART) & fit.innovations.noisy()
+    if not shown.any():
+        return
+    step, observation = float(fit.tracks.steps.median()), now.observation
+    if (noise := observation.get(MeasurementNoise)) and noise.fitted:
+        fitted = tuple(j for j in noise.fitted if noise.variances[j] > 0 and not shown[j])
+        variances = tuple(v if j in fitted else 0.0 for j, v in enumerate(noise.variances))
+        observation = observation.without(MeasurementNoise)
+        if fitted:
+            observation = observation.with_part(MeasurementNoise(variances, fitted))
+    blur = MotionBlur(0.8 * step, step)
+    specification = replace(now, observation=observation.with_part(blur))
+    yield Proposal(blur.name, float(gains[shown].sum()) - PART, specification)
+
+
+def inertia(fit: Fit, now: Specification, with_noise: bool) -> Iterator[Proposal]:
+    """Its innovations correlate by more than blur's can. Every state must show that, since the
+    model would give each a velocity."""
+    if now.order == 2:
+        return
+    correlations = [fit.innovations.autocorrelation(lag) for lag in (1, 2)]
+    shown = [
+        (size > limit + BEYOND_BLUR) & (z.square() > 4 * PART)
+        for (size, z), limit in zip(correlations, BLUR, strict=True)
+    ]
+    if not (torch.logical_or(*shown) & fit.innovations.noisy()).all():
+        return
+    observation, guess = now.observation, noise_on_positions(fit.tracks)
+    if (blur := observation.get(MotionBlur)) and blur.longest:
+        observation = observation.without(MotionBlur)
+    if with_noise and (guess.any() or observation.get(MeasurementNoise)):
+        noise = MeasurementNoise(tuple(guess.tolist()), tuple(range(len(guess))))
+        observation = observation.with_part(noise)
+    largest = torch.stack([size for size, _ in correlations]).amax(0).clamp_max(1 - 1e-9)
+    promise = float(-(1 - largest.square()).log().sum()) * fit.point.count / 2
+    yield Proposal("inertia", promise, replace(now, observation=observation, order=2))
+
+
+def with_fewer_errors(fit: Fit) -> Iterator[tuple[str, float, ObservationModel]]:
+    """Wald's test for each fitted measurement noise: a name, a promise, and what is left."""
+    observation, states = fit.model.observation, fit.model.sde.structure.states
+    if not ((noise := observation.get(MeasurementNoise)) and noise.fitted):
+        return
+    first = fit.model.spans()[-1][1].stop
+    span = next(span for part, span in observation.spans(first) if part is noise)
+    for place, j in enumerate(noise.fitted, span.start):
+        chosen = fit.point.model.chosen()
+        chosen[place] = False
+        loss = max(0.0, fit.remaining - fit.gain_from(fit.step_to(chosen)))
+        fitted = tuple(k for k in noise.fitted if k != j)
+        variances = tuple(0.0 if k == j else v for k, v in enumerate(noise.variances))
+        rest = observation.with_part(MeasurementNoise(variances, fitted))
+        rest = rest if fitted else observation.without(MeasurementNoise)
+        yield f"no {noise.name} on {states[j]}", (FURTHER if fitted else PART) - loss, rest

@@ -1,0 +1,80 @@
+"""The constraints on a step: G stays positive at the data, and each parameter within its bounds."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sdeid.data.tracks import Tracks
+from sdeid.models.positive import PositiveModel
+from sdeid.optim.levenberg_marquardt import Constraints
+from sdeid.statespace.likelihood import remoteness
+from sdeid.statespace.model import StateSpaceModel
+
+SPREAD_POINTS, REMOTE_POINTS = 1000, 200
+MOST_FALL = 50.0  # the factor by which a variance may fall in one step; this keeps it above zero
+SURE = 4.0  # deviations of the measurement noise, within which a state surely was
+
+
+def extreme_rows(tracks: Tracks) -> Tensor:
+    """Complete rows that span the data: an even sample, the remotest, and each variable's ends."""
+    complete = tracks.states.isfinite().all(0)
+    rows = complete.nonzero()[:, 0] if complete.any() else torch.arange(len(complete))
+    values = [*tracks.states, *tracks.inputs, tracks.times]
+    values = values if complete.all() else [x[rows].nan_to_num(float(x.nanmean())) for x in values]
+    remote = remoteness(values).topk(min(REMOTE_POINTS, len(rows))).indices
+    ends = torch.stack([end for x in values for end in (x.argmin(), x.argmax())])
+    return torch.cat([rows[ends], rows[remote], rows[:: 1 + len(rows) // SPREAD_POINTS]])
+
+
+def support(tracks: Tracks, rows: Tensor, model: StateSpaceModel) -> Tensor:
+    """The points, (variables, n), at which the states were at these rows."""
+    states, structure = tracks.states[:, rows], model.sde.structure
+    states = states.where(states.isfinite(), states.nanmean(1, keepdim=True))
+    noise = model.observation.variance(states).mean(1, keepdim=True).sqrt()
+    if structure.known:
+        later = (rows + 1).clamp_max(len(tracks.times) - 1)
+        steps = tracks.times[later] - tracks.times[rows]
+        steps = steps.where(~tracks.first[later] & (steps > 0), math.nan)
+        velocities = (tracks.states[:, later] - states) / steps.maximum(steps.nanmedian())
+        states = torch.cat([states, velocities.nan_to_num(0, 0, 0)])
+        noise = torch.cat([noise, 2**0.5 * noise / steps.nanmedian()])
+    middle, (low, high) = states.median(1, keepdim=True).values, states.aminmax(dim=1, keepdim=True)
+    states = states.clamp(
+        (low + SURE * noise).minimum(middle), (high - SURE * noise).maximum(middle)
+    )
+    return torch.cat([states, tracks.points(rows, structure.timed)[len(tracks.states) :]])
+
+
+def variance_rows(model: StateSpaceModel, points: Tensor) -> Tensor:
+    """The matrix that maps θ to each Gⱼⱼ at each point, where G is linear in θ. Other forms of G
+    are squares or exponentials, and need no constraint."""
+    sde, size = model.sde, len(model.theta())
+    linear = not (sde.structure.hamiltonian or isinstance(sde, PositiveModel))
+    if not (linear and sde.noise_functions and all(f.linear for f in sde.noise_functions)):
+        return points.new_zeros(0, size)
+    spans, blocks = model.spans()[len(sde.drift_functions) :], []
+    for j in range(len(sde.structure.unknown)):
+        function, span = spans[j * (j + 3) // 2]
+        seen = sde.seen_by(type(function), points)[..., None]
+        block = points.new_zeros(points.shape[1], size)
+        block[:, span] = function.sensitivity(seen, (0,), points.new_ones(1))[:, 0]
+        blocks.append(block)
+    return torch.cat(blocks)
+
+
+def step_constraints(model: StateSpaceModel, variances: Tensor) -> Constraints:
+    """For a step from this model, whose `variance_rows` are given."""
+    theta, bounds = model.theta(), model.observation.bounds
+    now = variances @ theta
+    rows, least = [variances], [now.abs() / MOST_FALL - now]
+    for k, pair in enumerate(bounds, len(theta) - len(bounds)):
+        for sign, bound in zip((1, -1), pair, strict=True):
+            if math.isfinite(bound):
+                rows.append(
+                    theta.new_zeros(1, len(theta)).index_fill_(
+                        1, theta.new_tensor([k]).long(), sign
+                    )
+                )
+                least.append(sign * (bound - theta[k, None]))
+    return Constraints(torch.cat(rows), torch.cat(least))

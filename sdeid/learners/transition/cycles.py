@@ -1,0 +1,186 @@
+"""The parts that depend on a clock or wrap around: a trend, a forcing, and a periodic state."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sdeid.data.angles import STANDARD_TURNS
+from sdeid.learners.transition.candidates import Proposal, Specification
+from sdeid.learners.transition.fit import Fit
+from sdeid.learners.transition.penalty import PART, PART_LEVEL
+from sdeid.models.sparse import round_centre
+from sdeid.sde.clock import calendar_periods
+from sdeid.sde.structure import TIME, Structure
+from sdeid.statespace.periodogram import MOST_HARMONICS, strongest_period
+
+MOST_PERIODS = 3
+STATE_BINS = 2048
+AGREEMENT = 4.0  # standard errors, within which a period is taken for a standard one
+BACKGROUND = range(
+    4, 20
+)  # half cycles over the recording, whose power shows how the process wanders
+MEDIAN_GAIN = 0.2275  # of an idle parameter
+
+
+def trend(fit: Fit, now: Specification) -> Iterator[Proposal]:
+    """Powers of the time, alone or times the state, in each drift and each variance.
+
+    A process that merely wanders has as much power in faster changes, so the gain is measured
+    against theirs.
+    """
+    if (now.structure.timed and now.structure.trend) or _names_time(now.structure):
+        return
+    residuals, gains = fit.residuals, []
+    time, d = _standardised(residuals.clock), residuals.states
+    shares = (time - time.min()) / (time.max() - time.min() + 1e-300)
+    faster = (math.pi * shares.new_tensor(BACKGROUND)[:, None] * shares).cos()
+    for k, row in enumerate(fit.model.sde.reported_rows):
+        x = _standardised(residuals.points[residuals.structure.unknown[k % d]])
+        known = torch.stack([torch.ones_like(x), x, x * x, x * x * x])
+        features = torch.stack([time, time * time, time * time * time, time * x])
+        own, others = residuals.gains(torch.cat([features, faster]), known, row).tensor_split([4])
+        gains.append(own.max() / (others.median() / MEDIAN_GAIN).clamp_min(1))
+    cost = PART + math.log(fit.point.count) / 2
+    promise = float((torch.stack(gains) - cost).clamp_min(0).sum())
+    structure = replace(now.structure, timed=True, trend=True)
+    yield Proposal("trend", promise, replace(now, structure=structure))
+
+
+def forcing(fit: Fit, now: Specification) -> Iterator[Proposal]:
+    """A period in time, in a drift, in its slope or in a variance."""
+    residuals, structure = fit.residuals, now.structure
+    if len(structure.forcing) >= MOST_PERIODS or _names_time(structure):
+        return
+    states = _standardised(structure.wrapped(residuals.points)[residuals.structure.unknown])
+    values = residuals.values[fit.model.sde.reported_rows]
+    values = torch.cat([values, values[: len(states)] * states])
+    step = float(fit.tracks.steps.median())
+    if not (peak := strongest_period(residuals.clock, values, step, PART_LEVEL)):
+        return
+    period = _rounded(peak.period, peak.error, _calendar(structure))
+    # A period that was found earlier may be a harmonic of this one.
+    others = [p for p in structure.forcing if not _divides(p, period, peak.error, 3)]
+    low, high = (float(end) for end in residuals.clock.aminmax())
+    structure = replace(
+        structure,
+        timed=True,
+        trend=structure.timed and structure.trend,
+        forcing=(*others, period),
+        epoch=structure.epoch if others else round_centre(low, high),
+    )
+    yield Proposal(f"period {period:.4g}", peak.gain - PART, replace(now, structure=structure))
+
+
+def periodic_states(fit: Fit, now: Specification) -> Iterator[Proposal]:
+    """A state that is an angle, although it was recorded without wrapping."""
+    residuals, structure = fit.residuals, now.structure
+    values = residuals.values[fit.model.sde.reported_rows]
+    for name, x in zip(structure.states, residuals.points, strict=False):
+        if name in structure.angles:
+            continue
+        # A period within a few steps' noise could not be resolved.
+        j = structure.states.index(name)
+        spacing = max(
+            float(x.max() - x.min()) / STATE_BINS, float(fit.point.variances[j].sqrt()) / 4
+        )
+        if not (peak := strongest_period(x, values, spacing, PART_LEVEL)):
+            continue
+        standard = (
+            p
+            for p in STANDARD_TURNS
+            if _divides(peak.period, p, peak.error * p / peak.period, MOST_HARMONICS)
+        )
+        period = next(standard, None) or _rounded(peak.period, peak.error, ())
+        changed = structure.with_angle(name, period)
+        yield Proposal(
+            f"{name} periodic in {period:.4g}", peak.gain - PART, replace(now, structure=changed)
+        )
+
+
+def period_step(fit: Fit, cycle: int | str) -> tuple[float, float]:
+    """Newton's estimate of a period, and its standard error. `cycle` is the place of a period in
+    the forcing, or the name of an angle."""
+    sde, residuals = fit.model.pruned().sde, fit.residuals
+    structure, points = sde.structure, residuals.points.clone()
+    if structure.timed:
+        points[-1] = residuals.clock
+    j = structure.states.index(cycle) if isinstance(cycle, str) else -1
+    period = structure.period(cycle) if isinstance(cycle, str) else structure.forcing[cycle]
+    shift = torch.zeros_like(points[:, :1])
+    shift[j] = period / 100
+    slopes = (sde.kramers_moyal(points + shift) - sde.kramers_moyal(points - shift)) / (
+        2 * shift[j]
+    )
+    # Stretching the cycle moves its phase in proportion to the distance from the data's middle.
+    scores, information = 0.0, 1e-300
+    for slope, values, leverage in zip(slopes, residuals.values, residuals.leverage, strict=False):
+        phase = slope * leverage
+        middle = (phase.square() @ points[j]) / (phase.square().sum() + 1e-300)
+        stretch = -phase * (points[j] - middle) / period
+        scores, information = (
+            scores + float(stretch @ values),
+            information + float(stretch @ stretch),
+        )
+    return period + scores / information, information**-0.5
+
+
+def refined_periods(fit: Fit, now: Specification, given: Structure) -> Iterator[Proposal]:
+    """Newton's step in each period that was found, unless it is a standard one."""
+    structure, standard = now.structure, _calendar(now.structure)
+    cycles: list[int | str] = [
+        k for k, p in enumerate(structure.forcing) if p not in (*given.forcing, *standard)
+    ]
+    cycles += [
+        name
+        for name, p in structure.periods.items()
+        if name not in given.angles and p not in STANDARD_TURNS
+    ]
+    for cycle in cycles:
+        period, error = period_step(fit, cycle)
+        period = _rounded(period, error, ())
+        if isinstance(cycle, str):
+            old, changed = structure.period(cycle), structure.with_angle(cycle, period)
+        else:
+            old, periods = structure.forcing[cycle], list(structure.forcing)
+            periods[cycle] = period
+            changed = replace(structure, forcing=tuple(periods))
+        promise = ((period - old) / error) ** 2 / 2
+        yield Proposal(f"period {period:.12g}", promise - 0.5, replace(now, structure=changed))
+
+
+def period_errors(fit: Fit, given: Structure) -> tuple[float, ...]:
+    """Of the forcing's periods; 0 for one that was given, or is the calendar's."""
+    structure = fit.model.sde.structure
+    fixed = (*given.forcing, *_calendar(structure))
+    return tuple(
+        0.0 if p in fixed else period_step(fit, k)[1] for k, p in enumerate(structure.forcing)
+    )
+
+
+def _calendar(structure: Structure) -> tuple[float, ...]:
+    return tuple(calendar_periods(structure.time_unit).values())
+
+
+def _names_time(structure: Structure) -> bool:
+    """Whether a state or an input has taken the time's name."""
+    return TIME in (*structure.states, *structure.inputs)
+
+
+def _standardised(values: Tensor) -> Tensor:
+    centred = values - values.mean(-1, keepdim=True)
+    return centred / (centred.std(-1, keepdim=True) + 1e-300)
+
+
+def _divides(short: float, long: float, error: float, most: int) -> bool:
+    """Whether the long period is a whole multiple of the short one, within its error."""
+    multiple = round(long / short)
+    return 1 <= multiple <= most and abs(long - multiple * short) < AGREEMENT * error
+
+
+def _rounded(period: float, error: float, standard: tuple[float, ...]) -> float:
+    """A standard period if that agrees, and else to a tenth of the error."""
+    digits = 1 - math.floor(math.log10(min(error, period / 10)))
+    return next((p for p in standard if _divides(period, p, error, 1)), round(period, digits))

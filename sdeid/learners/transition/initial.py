@@ -1,0 +1,63 @@
+"""The initial guess, which needs no earlier fit."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sdeid.data.tracks import Tracks
+from sdeid.models.build import assemble, bounding_box
+from sdeid.models.sparse import Sparse
+from sdeid.sde.matrices import lower_triangle
+from sdeid.sde.structure import Structure
+from sdeid.statespace.model import StateSpaceModel
+from sdeid.statespace.observation import ModelError, ObservationModel
+
+
+def data_box(tracks: Tracks, structure: Structure) -> Tensor:
+    """The box around the data, with any hidden velocities, and one turn of each angle."""
+    ranges = [tracks.states]
+    if structure.known:
+        ranges.append(tracks.changes() / tracks.steps.maximum(tracks.steps.median()))
+    ranges.append(tracks.inputs)
+    if structure.timed:
+        ranges.append(tracks.origin + torch.stack(tracks.times.aminmax())[None])
+    box = torch.cat([bounding_box(values) for values in ranges], dim=1)
+    for name in () if structure.hamiltonian else structure.angles:
+        box[:, structure.states.index(name)] = box.new_tensor([-0.5, 0.5]) * structure.period(name)
+    return box
+
+
+def initial_guess(
+    tracks: Tracks, structure: Structure, box: Tensor, sparse: Sparse, observation: ObservationModel
+) -> StateSpaceModel:
+    """No drift, and a constant G that explains what the observation errors leave of the changes."""
+    step = tracks.steps.median()
+    short = tracks.steps.clamp_min(step)  # the changes are scaled to the usual step
+    if structure.known:  # a second difference has the variance ⅔ G h³ + 6 R
+        size, share, time = _second_differences(tracks).square().nanmean(1), 6, 2 / 3 * step**3
+    else:  # and a first one G h + 2 R
+        size, share, time = (tracks.changes().square() * step / short).nanmean(1), 2, step
+    sde = assemble(structure, box, sparse.drift(structure, box), sparse.noise(structure, box))
+    errors = observation.variance(size[:, None])[:, 0]
+    entries = lower_triangle(((size - share * errors).maximum(size / 5) / time).diag())
+    for function, entry in zip(sde.noise_functions, entries, strict=False):
+        function.theta[0] = entry
+    if not sde.noise_functions:
+        observation = observation.with_part(ModelError(tuple(size.tolist()), (*range(len(size)),)))
+    return StateSpaceModel(sde, observation)
+
+
+def noise_on_positions(tracks: Tracks) -> Tensor:
+    """A first guess at R. Successive second differences have the covariance ⅙ G h³ − 4 R."""
+    bends = _second_differences(tracks)
+    size, link = bends.square().nanmean(1), (bends[:, 1:] * bends[:, :-1]).nanmean(1)
+    noise = (size / 4 - link) / 5.5
+    return noise.where(noise > size / 50, 0)
+
+
+def _second_differences(tracks: Tracks) -> Tensor:
+    """As if the steps were even; NaN across the end of a track."""
+    gaps, usual = tracks.times.diff(), tracks.steps.median()
+    changes = tracks.states.diff() * usual / gaps
+    return changes.where(~tracks.first[1:] & (gaps > usual / 3), math.nan).diff()

@@ -1,0 +1,106 @@
+"""The result of a fit."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from sdeid.analysis.assessment import Assessment
+from sdeid.learners.estimate import Estimate
+from sdeid.models import printing
+from sdeid.models.fitted import FittedSDE
+from sdeid.result import views
+from sdeid.sde.base import SDE
+from sdeid.statespace.model import StateSpaceModel
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What was read of a recording."""
+
+    notes: tuple[str, ...]
+    step: float  # the median
+    tracks: int | None = None
+    starts: int | None = None
+    observations: int | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result(SDE):
+    """A fitted SDE, with all that its fit found. The printed text, `summary`, metrics.json and the
+    report are views of it. What it does not define itself is its model's."""
+
+    model: FittedSDE  # with the covariance of its parameters
+    estimate: Estimate | None = None  # from a likelihood fit
+    reading: Reading | None = None  # of a fit to measurements,
+    assessment: Assessment | None = None  # and how the model stands against them
+    # The run's status, labels and times, and any errors against a true system, as in JSON.
+    run: dict[str, Any] = field(default_factory=dict)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "model":  # as when it is copied or unpickled
+            raise AttributeError(name)
+        return getattr(self.model, name)
+
+    @property
+    def default_method(self) -> str:  # type: ignore[override]
+        return self.model.default_method
+
+    def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        return self.model.coefficients(points)
+
+    def ito_drift(self, points: Tensor) -> Tensor:
+        return self.model.ito_drift(points)
+
+    def energies(self, points: Tensor) -> Tensor:
+        return self.model.energies(points)
+
+    def stratonovich(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        return self.model.stratonovich(points)
+
+    @property
+    def state_space(self) -> StateSpaceModel:
+        return StateSpaceModel(self.model, (self.estimate or Estimate()).observation)
+
+    @property
+    def remarks(self) -> list[str]:
+        """What the data leave open."""
+        return views.remarks(self.model, self.estimate or Estimate())
+
+    @property
+    def description(self) -> list[str]:
+        """The equations, their constants' intervals and the remarks, line by line."""
+        lines = [printing.convention(self.model), *printing.formula_lines(self.model)]
+        if constants := printing.constants(self.model):
+            lines += ["95% intervals:", *(f"  {c.equation}  {c.term}:  {c}" for c in constants)]
+        return lines + self.remarks
+
+    @property
+    def parts(self) -> list[str]:
+        """What was found beside the equation, in sentences."""
+        return views.parts(self.model, self.estimate) if self.estimate else []
+
+    @functools.cached_property
+    def summary(self) -> dict[str, Any]:
+        """All that a run's metrics.json holds."""
+        summary = self.run | {"fitted": views.families(self.model)}
+        if reading := self.reading:
+            summary |= {"reading": list(reading.notes), "time_unit": self.structure.time_unit}
+            summary |= {"step": reading.step, "n_tracks": reading.tracks}
+            summary |= {"n_starts": reading.starts, "n_observations": reading.observations}
+        if self.estimate or self.reading:
+            summary |= views.equation_metrics(self.model) | {"description": self.description}
+        if self.estimate:
+            summary |= views.estimate_metrics(self.model, self.estimate)
+        if self.assessment:
+            summary |= self.assessment.metrics()
+        return views.as_json(summary)
+
+    def __str__(self) -> str:
+        verdict = self.assessment and self.assessment.verdict
+        return "\n".join([*self.description, *self.parts, *([verdict.text] if verdict else [])])
+
+    __repr__ = __str__

@@ -1,0 +1,44 @@
+"""From a fit to measurements to its whole result, for the command line and `sdeid.fit` alike."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from sdeid.analysis.assessment import Assessment
+from sdeid.analysis.residuals import ResidualDiagnostics
+from sdeid.analysis.verdict import Checks
+from sdeid.learners.equations import Progress
+from sdeid.result.result import Reading, Result
+from sdeid.runner.measurements import Measurements
+
+
+class Assessed(NamedTuple):
+    result: Result
+    diagnostics: ResidualDiagnostics  # these two are what the figures show
+    checks: Checks | None
+
+
+def result_of(fit: Progress, data: Measurements) -> Result:
+    return Result(fit.model, fit.estimate, reading_of(data))
+
+
+def reading_of(data: Measurements) -> Reading:
+    tracks = data.tracks
+    counts = tracks.starts, len(distinct_starts(data)), tracks.observations
+    return Reading(tuple(data.notes), float(tracks.steps.median()), *counts)
+
+
+def distinct_starts(data: Measurements) -> torch.Tensor:
+    """(starts, variables)."""
+    return torch.from_numpy(np.unique(data.tracks.beginnings().T.nan_to_num().numpy(), axis=0))
+
+
+def assessed(result: Result, data: Measurements, seed: int, unseen: bool = False) -> Assessed:
+    """The data are `unseen` if the model was not fitted to them."""
+    diagnostics, checks = ResidualDiagnostics.of(result.state_space, data.tracks), None
+    if result.model.noise_functions:
+        checks = Checks.of(diagnostics, not result.estimate or result.estimate.converged, seed)
+    assessment = Assessment.of(diagnostics, checks, unseen, seed)
+    return Assessed(replace(result, assessment=assessment), diagnostics, checks)

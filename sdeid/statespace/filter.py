@@ -1,0 +1,225 @@
+"""The Gaussian filter: each row's mean and covariance, given the rows before it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sdeid.data.tracks import Tracks
+from sdeid.sde.matrices import (
+    clipped_cholesky,
+    diagonal,
+    exponential,
+    identity,
+    inverse_lower,
+    outer,
+    product,
+    stiffness,
+)
+from sdeid.statespace.discretisation import FASTEST, Discretisation, weight_factor
+from sdeid.statespace.marginals import Marginals
+from sdeid.statespace.model import StateSpaceModel
+from sdeid.statespace.propagation import Carried, Propagator
+from sdeid.statespace.windows import Windows
+
+OUTLIER = 7.0  # deviations, beyond which an innovation's weight is lowered
+
+
+@dataclass(frozen=True)
+class Step:
+    """One interval of every window. Under blur, the exposure's means follow the states in `end`."""
+
+    rows: Tensor  # at which it ends
+    scored: Tensor  # whether the row belongs to the likelihood
+    followed: Tensor  # whether the model predicted it; the others get the marginal distribution
+    counted: Tensor  # whether it belongs to the score equations too
+    duration: Tensor
+    exposure: Tensor | None
+    inputs: Tensor
+    mean: Tensor  # of the states, at its beginning
+    covariance: Tensor
+    end: Carried
+    seen: Tensor  # (recorded, n): 1 where a component is present
+    innovation: Tensor  # v: observed less predicted; 0 where missing
+    innovation_covariance: Tensor  # S
+    least: Tensor  # (recorded, n): the deviation below which an innovation is rounding error
+
+    @property
+    def recorded(self) -> slice:
+        """The entries of `end` that are observed."""
+        return slice(len(self.seen)) if self.exposure is None else slice(len(self.mean), None)
+
+    @functools.cached_property
+    def _factor(self) -> Tensor:
+        return weight_factor(self.innovation_covariance, self.least)
+
+    @functools.cached_property
+    def _inverse_factor(self) -> Tensor:
+        return inverse_lower(self._factor).mul_(self.seen)
+
+    @functools.cached_property
+    def _standardised(self) -> Tensor:
+        return product(self._inverse_factor, self.innovation)
+
+    @functools.cached_property
+    def whitener(self) -> Tensor:
+        """L⁻¹, where L Lᵀ = S; zero for what is missing or not counted."""
+        return self._inverse_factor * self.counted
+
+    @functools.cached_property
+    def whitened(self) -> Tensor:
+        return self._standardised * self.counted
+
+    @functools.cached_property
+    def robust_weight(self) -> Tensor:
+        """1, except for an outlier, which it shrinks to the limit."""
+        limit = OUTLIER + len(self.seen) ** 0.5
+        return (limit**2 / self._standardised.square().sum(0)).clamp_max_(1).sqrt_()
+
+    def negative_log_likelihood(self) -> Tensor:
+        """Less ½ log 2π for each component. Past the outliers' limit it grows as a logarithm."""
+        squares = (self._standardised * self.robust_weight).square_().sum(0)
+        logs = (diagonal(self._factor).log() * self.seen).sum(0)
+        return (logs + squares * (0.5 - self.robust_weight.log())).where(self.scored, 0)
+
+    @functools.cached_property
+    def precision(self) -> Tensor:
+        """S⁻¹ for the gain. The weights' floors would act as measurement noise here."""
+        factor = clipped_cholesky(self.innovation_covariance, 1e-3 * self.least)
+        return outer(inverse_lower(factor).mul_(self.seen).transpose(0, 1))
+
+    @functools.cached_property
+    def gain(self) -> Tensor:
+        return product(self.end.covariance[: len(self.mean), self.recorded], self.precision)
+
+    def updated(self) -> tuple[Tensor, Tensor]:
+        """The states' mean and covariance, given this row too."""
+        d, (mean, covariance, _) = len(self.mean), self.end
+        rest = covariance[:d, :d] - product(self.gain, covariance[self.recorded, :d])
+        return mean[:d] + product(self.gain, self.innovation), (rest + rest.transpose(0, 1)) / 2
+
+    def update_maps(self) -> tuple[Tensor, Tensor]:
+        """H, which picks the observed entries of `end`, and I − K H, which the update keeps."""
+        whole = identity(len(self.end.mean), self.mean).expand(-1, -1, len(self.rows))
+        picks = whole[self.recorded]
+        return picks, whole[: len(self.mean)] - product(self.gain, picks)
+
+    def midway(self, share: float) -> Tensor:
+        """About the states' mean at this share of the interval, from m″ = A m′."""
+        jacobian, move = self._capped_jacobian[0], self.end.mean[: len(self.mean)] - self.mean
+        bend = product(jacobian, move) * (1 + stiffness(jacobian).square() / 16).rsqrt()
+        return self.mean + (share * move - share * (1 - share) / 2 * bend) * self.followed
+
+    def transfer(self, share: float) -> Tensor:
+        """About ∂end / ∂state, for the state at this share of the interval."""
+        jacobian, largest = self._capped_jacobian
+        states = exponential(jacobian * (1 - share), largest) * self.followed
+        if self.exposure is None:
+            return states
+        exposed = (self.exposure / self.duration.clamp_min(1e-300)).clamp_min(1e-9)
+        ahead = exposed.clamp_max(1 - share)  # the part of the exposure that is still to come
+        blurred = exponential(jacobian * (1 - share - ahead / 2), largest)[: len(self.seen)]
+        return torch.cat([states, blurred * (ahead / exposed * self.followed)])
+
+    @functools.cached_property
+    def _capped_jacobian(self) -> tuple[Tensor, float]:
+        """∫ A dt, capped so that no extreme interval swamps the rest; and its largest size."""
+        jacobian = self.end.integrated_jacobian[: len(self.mean)]
+        size = stiffness(jacobian)
+        largest = float(size.nan_to_num(0).max())
+        if largest < FASTEST:
+            return jacobian, largest
+        return jacobian * (FASTEST / size).clamp_max(1), FASTEST
+
+
+@dataclass(frozen=True)
+class Filter:
+    """The continuous–discrete unscented Kalman filter (Särkkä 2007).
+
+    Complete and exact rows leave it nothing to remember, and its windows are then single steps.
+    Across a gap beyond the model's horizon, or where a prediction runs far out of the data's
+    range, it predicts the marginal distribution. So every model gives a density to the same rows.
+    """
+
+    tracks: Tracks
+    model: StateSpaceModel
+    discretisation: Discretisation
+    marginals: Marginals
+    recursive: bool
+
+    def steps(self, windows: Windows) -> Iterator[Step]:
+        (rows, inside, scored), tracks = windows.rows(), self.tracks
+        observation, recorded = self.model.observation, len(tracks.states)
+        mean, covariance = self.first(rows[0])
+        # One row does not show a velocity, or how far a blurred value lags behind its state.
+        unsure = len(mean) > recorded or bool(observation.exposure)
+        horizon = max(self.discretisation.horizon, self.marginals.long_step)
+        for k in range(1, len(rows)):
+            duration = tracks.times[rows[k]] - tracks.times[rows[k - 1]]
+            followed, inputs = duration <= horizon, self._inputs(rows[k - 1])
+            duration = duration * followed
+            end = self._propagator.carry_exposed(
+                (mean, covariance), inputs, duration, observation.exposure, recorded
+            )
+            followed &= ~self._propagator.strayed(end)
+            end = self._repaired(end, followed)
+            exposure = duration.clamp_max(observation.exposure) if observation.exposure else None
+            part = slice(recorded) if exposure is None else slice(len(mean), None)
+            values = tracks.states[:, rows[k]]
+            seen = (values.isfinite() & inside[k]).to(values)
+            innovation, spread = values - end.mean[part], end.covariance[part, part]
+            if observation.parts:
+                spread = spread + identity(recorded, seen) * observation.variance(end.mean[part])
+            if self.recursive:
+                innovation = innovation.where(seen > 0, 0)
+                spread = spread * outer(seen[:, None]) + identity(recorded, seen) * (1 - seen)
+            counted = scored[k] & followed
+            if unsure and k == 1:
+                counted = torch.zeros_like(counted)
+            size = self._propagator.relative_size(mean)[:recorded]
+            step = Step(
+                rows[k], scored[k], followed, counted, duration, exposure, inputs, mean, covariance,
+                end, seen, innovation, spread, self.marginals.precision[:, None] * size,
+            )  # fmt: skip
+            yield step
+            if k + 1 < len(rows):
+                mean, covariance = step.updated()
+                mean = self._propagator.within_reach(mean)
+
+    def first(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The states' mean and covariance, given only these rows."""
+        values, d = self.tracks.states[:, rows], self.model.sde.structure.dimension
+        if not self.recursive:
+            return values, values.new_zeros(d, d, len(rows))
+        moments = self.marginals.mean, self.marginals.variance
+        mean, variance = (moment[:, None].repeat(1, len(rows)) for moment in moments)
+        seen = slice(len(values))
+        noise = self.model.observation.variance(values.nan_to_num())
+        gain = (1 - noise / variance[seen]).clamp_min(0.1) * values.isfinite()
+        mean[seen] += gain * (values - mean[seen]).nan_to_num()
+        variance[seen] *= 1 - gain
+        return mean, identity(d, values) * variance
+
+    def _inputs(self, rows: Tensor) -> Tensor:
+        return self.tracks.points(rows, self.model.sde.structure.timed)[len(self.tracks.states) :]
+
+    def _repaired(self, end: Carried, followed: Tensor) -> Carried:
+        """With the marginal distribution where the model was not followed."""
+        if not followed.all():
+            d, marginals = len(self.marginals.mean), self.marginals
+            states = torch.arange(len(end.mean), device=followed.device) % d
+            covariance = marginals.variance.diag()[states][:, states]
+            others = marginals.mean[states, None], covariance[..., None], covariance.new_zeros(())
+            end = Carried(*(a.where(followed, b) for a, b in zip(end, others, strict=True)))
+        # Beyond the data a polynomial G can be negative, and the filter cannot go on from that.
+        if self.recursive and not (diagonal(end.covariance) >= 0).all():
+            return end._replace(covariance=outer(clipped_cholesky(end.covariance)))
+        return end
+
+    @functools.cached_property
+    def _propagator(self) -> Propagator:
+        return self.discretisation.propagator(self.model.sde)

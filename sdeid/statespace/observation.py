@@ -1,0 +1,153 @@
+"""Observation models: the distribution of a row, given the path that it was taken from."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+Bounds = list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One way in which a row differs from the states at its time. A kind overrides what it changes.
+
+    The likelihood differentiates in its parameters by running the filter again, unless it gives
+    `variance_slopes`.
+    """
+
+    name: ClassVar[str]
+    hides_state: ClassVar[bool] = True  # whether a row leaves the state uncertain
+
+    @property
+    def parameters(self) -> list[float]:
+        """Those that are to be fitted."""
+        return []
+
+    @property
+    def bounds(self) -> Bounds:
+        return []
+
+    def with_parameters(self, values: list[float]) -> Self:
+        return self
+
+    def variance(self, predicted: Tensor) -> Tensor:
+        """Of the error that it adds to rows whose predicted values are (recorded, n)."""
+        return predicted.new_zeros(len(predicted), 1)
+
+    def variance_slopes(self, predicted: Tensor) -> Tensor | None:
+        """∂variance / ∂parameters, (parameters, recorded, n), if they change nothing else."""
+        return None
+
+
+@dataclass(frozen=True)
+class MeasurementNoise(Observation):
+    """y = x + ε, where the errors are independent and each recorded state's has one variance."""
+
+    variances: tuple[float, ...]
+    fitted: tuple[int, ...] = ()  # the states whose variances are not given
+
+    name = "measurement noise"
+
+    @property
+    def parameters(self) -> list[float]:
+        return [self.variances[j] for j in self.fitted]
+
+    @property
+    def bounds(self) -> Bounds:
+        return [(0.0, math.inf)] * len(self.fitted)
+
+    def with_parameters(self, values: list[float]) -> Self:
+        new = dict(zip(self.fitted, values, strict=True))
+        variances = (max(0.0, new.get(j, old)) for j, old in enumerate(self.variances))
+        return replace(self, variances=tuple(variances))
+
+    def variance(self, predicted: Tensor) -> Tensor:
+        return predicted.new_tensor(self.variances)[:, None]
+
+    def variance_slopes(self, predicted: Tensor) -> Tensor:
+        return torch.eye(len(predicted)).to(predicted)[list(self.fitted), :, None]
+
+
+@dataclass(frozen=True)
+class ModelError(MeasurementNoise):
+    """What a model without noise misses of each row. It gives such a model a likelihood."""
+
+    name = "model error"
+    hides_state = False
+
+
+@dataclass(frozen=True)
+class MotionBlur(Observation):
+    """y is the mean of x over the exposure that ends at the row's time."""
+
+    exposure: float
+    longest: float = 0.0  # if positive, the exposure is to be fitted, up to this
+
+    name = "motion blur"
+
+    @property
+    def parameters(self) -> list[float]:
+        return [self.exposure] if self.longest else []
+
+    @property
+    def bounds(self) -> Bounds:
+        return [(self.longest / 50, self.longest)] if self.longest else []
+
+    def with_parameters(self, values: list[float]) -> Self:
+        return replace(self, exposure=values[0]) if values else self
+
+
+Kind = TypeVar("Kind", bound=Observation)
+
+
+@dataclass(frozen=True)
+class ObservationModel:
+    """Several kinds together, at most one of each. With none, a row is the first states exactly."""
+
+    parts: tuple[Observation, ...] = ()
+
+    def get(self, kind: type[Kind]) -> Kind | None:
+        return next((part for part in self.parts if type(part) is kind), None)
+
+    def without(self, kind: type[Observation]) -> ObservationModel:
+        return ObservationModel(tuple(part for part in self.parts if type(part) is not kind))
+
+    def with_part(self, part: Observation) -> ObservationModel:
+        return ObservationModel((*self.without(type(part)).parts, part))
+
+    @property
+    def hides_state(self) -> bool:
+        return any(part.hides_state for part in self.parts)
+
+    @property
+    def exposure(self) -> float:
+        blur = self.get(MotionBlur)
+        return blur.exposure if blur else 0.0
+
+    @property
+    def parameters(self) -> list[float]:
+        return [value for part in self.parts for value in part.parameters]
+
+    @property
+    def bounds(self) -> Bounds:
+        return [pair for part in self.parts for pair in part.bounds]
+
+    def spans(self, first: int = 0) -> list[tuple[Observation, slice]]:
+        """Each part, with the place of its parameters in a vector where they begin at `first`."""
+        sizes = (len(part.parameters) for part in self.parts)
+        edges = itertools.pairwise(itertools.accumulate(sizes, initial=first))
+        return [(part, slice(*ends)) for part, ends in zip(self.parts, edges, strict=True)]
+
+    def with_parameters(self, values: list[float]) -> ObservationModel:
+        return ObservationModel(tuple(p.with_parameters(values[span]) for p, span in self.spans()))
+
+    def variance(self, predicted: Tensor) -> Tensor:
+        """Of all the errors together: (recorded, n), or (recorded, 1) if the same in every row."""
+        zero = predicted.new_zeros(len(predicted), 1)
+        return sum((part.variance(predicted) for part in self.parts), zero)

@@ -1,0 +1,135 @@
+"""How the filter's predictions respond to the parameters, at the cost of a few evaluations.
+
+These responses only weigh the residuals, and are known before each residual is. So their errors
+cost a little efficiency and add no bias. They leave out how f changes a covariance, and how G
+changes a mean, which keeps the drift right even where G is modelled wrongly.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sdeid.sde.matrices import clipped_cholesky, congruence, lower_triangle, product, symmetric
+from sdeid.sde.rules import named_rule
+from sdeid.sde.sigma_points import cubature_points
+from sdeid.statespace.filter import Filter, Step
+
+_rule = functools.cache(named_rule)
+
+Pair = tuple[Tensor, Tensor]  # something of the mean, and the same of the covariance
+
+
+class Row(NamedTuple):
+    """One Kramers–Moyal coefficient's response to the parameters of one function."""
+
+    kind: int  # 0 in f, 1 in G
+    place: int  # there
+    span: slice  # the parameters
+    values: Tensor  # (parameters, n)
+
+
+class Sensitivity:
+    """Follows one chunk of windows. For each step it gives, whitened, the responses of the
+    predicted row's mean, (recorded, parameters from the first, n), and of its covariance's lower
+    triangle, (entries, parameters from the first of the noise, n)."""
+
+    def __init__(self, filter: Filter) -> None:
+        self._filter, self._sde = filter, filter.model.sde
+        self._spans = [span for _, span in filter.model.spans()]
+        self._drift, self._all = len(self._sde.theta("drift")), len(filter.model.theta())
+        self._state: Pair | None = None  # the responses of the filter's estimate
+
+    def of(self, step: Step) -> Pair:
+        if not self._filter.recursive:
+            responses = self._injected(step, step.whitener)
+            for span, slopes in self._error_slopes(step):
+                responses[1][:, span] += _spread(step.whitener, slopes)
+            return responses
+        mean, covariance = self._injected(step, None)
+        if self._state:
+            transfer = step.transfer(0)
+            mean += product(transfer, self._state[0])
+            covariance += product(congruence(transfer), self._state[1])
+
+        picks, kept = step.update_maps()
+        seen = product(step.whitener, picks)
+        responses = product(seen, mean), product(congruence(seen), covariance)
+        # A change of the gain moves the estimate in proportion to S⁻¹ v.
+        score = product(step.precision, step.innovation * step.robust_weight)
+        observed = symmetric(covariance, len(mean))[step.recorded]
+        mean[:, self._drift :] += (observed * score[:, None, None]).sum(0)
+        mean, covariance = product(kept, mean), product(congruence(kept), covariance)
+        for span, slopes in self._error_slopes(step):
+            responses[1][:, span] += _spread(step.whitener, slopes)
+            covariance[:, span] += _spread(step.gain, slopes)
+            mean[:, self._drift :][:, span] -= product(step.gain, (slopes * score).transpose(0, 1))
+        self._state = mean, covariance
+        return responses
+
+    def score(self, step: Step, residuals: Pair) -> Tensor:
+        """The responses times the residuals, summed: (2, parameters). It is only for exact rows,
+        where it needs no responses and is far cheaper."""
+        total = step.mean.new_zeros(2, self._all)
+        for factors, rows in self._nodes(step, step.whitener):
+            weights = [(f * r[:, None]).sum(0) for f, r in zip(factors, residuals, strict=True)]
+            for kind, place, span, values in rows:
+                total[kind, span].addmv_(values, weights[kind][place])
+        return total
+
+    def _error_slopes(self, step: Step) -> Iterator[tuple[slice, Tensor]]:
+        """Of the observation errors' variances, with their columns in a covariance's responses."""
+        for part, span in self._filter.model.observation.spans(self._spans[-1].stop - self._drift):
+            slopes = part.variance_slopes(step.end.mean[step.recorded])
+            if slopes is not None and len(slopes):
+                yield span, slopes
+
+    def _injected(self, step: Step, left: Tensor | None) -> Pair:
+        """∫ U E[δf] dt and ∫ U E[δG] Uᵀ dt, where U = left · ∂end / ∂state."""
+        size, count = len(step.end.mean if left is None else left), len(step.duration)
+        coupled = self._filter.recursive or self._sde.structure.hamiltonian
+        mean = step.mean.new_zeros(size, self._all if coupled else self._drift, count)
+        covariance = mean.new_zeros(size * (size + 1) // 2, self._all - self._drift, count)
+        for factors, rows in self._nodes(step, left):
+            for kind, place, span, values in rows:
+                columns = slice(span.start - kind * self._drift, span.stop - kind * self._drift)
+                (mean, covariance)[kind][:, columns].addcmul_(factors[kind][:, place, None], values)
+        return mean, covariance
+
+    def _nodes(self, step: Step, left: Tensor | None) -> Iterator[tuple[Pair, list[Row]]]:
+        """At each node of Gauss's rule: what f and G there add to the end's mean and covariance,
+        and each coefficient's response to the parameters."""
+        free, flow = self._sde.structure.unknown, self._filter.discretisation
+        nodes = 1 + (flow.rotation > 0.4 or step.exposure is not None) + (flow.rate > 2)
+        for share, weight in zip(*(v.tolist() for v in _rule(f"gauss{nodes}")), strict=True):
+            transfer = step.transfer(share)[:, free]
+            transfer = transfer if left is None else product(left, transfer)
+            time, points = weight * step.duration, self._points(step, share)
+            weights = points.new_ones(points.shape[1]) / points.shape[1]
+            blocks = self._sde.jacobian(points.mT, weights, "both")
+            rows = [
+                Row(
+                    int(row >= len(free)), row if row < len(free) else row - len(free), span, values
+                )
+                for block, span in zip(blocks, self._spans, strict=True)
+                for row, values in enumerate(block.values.permute(1, 2, 0), block.rows.start)
+            ]
+            yield (transfer * time, congruence(transfer).mul_(time)), rows
+
+    def _points(self, step: Step, share: float) -> Tensor:
+        """Points, (variables, arms, n), that stand for the paths at this share of the interval."""
+        d, middle, inputs = len(step.mean), step.midway(share), step.inputs
+        points = middle[:, None]
+        if self._filter.discretisation.wide:
+            covariance = step.covariance.lerp(step.end.covariance[:d, :d], share)
+            points = cubature_points(middle, clipped_cholesky(covariance * step.followed))
+        if self._sde.structure.timed:
+            inputs = torch.cat([inputs[:-1], inputs[-1:] + share * step.duration])
+        return torch.cat([points, inputs[:, None].expand(-1, points.shape[1], -1)])
+
+
+def _spread(matrix: Tensor, variances: Tensor) -> Tensor:
+    """The lower triangle of U diag(r) Uᵀ for each r in `variances`: (entries, variances, n)."""
+    return product(lower_triangle(matrix[:, None] * matrix), variances.transpose(0, 1))

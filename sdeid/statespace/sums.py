@@ -1,0 +1,116 @@
+"""What one chunk of windows adds to the likelihood, its score and its information."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sdeid.sde.matrices import congruence, lower_triangle, product
+from sdeid.statespace.filter import Filter, Step
+from sdeid.statespace.sensitivity import Pair, Sensitivity
+from sdeid.statespace.windows import Windows, scattered
+
+DIFFERENCE = 1e-3  # of a parameter, for the finite differences
+
+Wanted = Literal["loss", "score", "information"]  # each includes those before it
+
+
+class Sums(NamedTuple):
+    """The mean's equations and the covariance's are kept apart, as (2, ...)."""
+
+    gradient: Tensor
+    information: Tensor
+    score_covariance: Tensor  # Σ score scoreᵀ
+    squares: Tensor  # of each equation's whitened residual
+    sizes: Tensor  # (2, recorded): Σ 1 and Σ |v|
+    loss: Tensor
+    strayed: Tensor  # the rows whose prediction ran off
+    probes: list[Tensor]  # of the kept intervals: their first points, with their durations below
+
+    @property
+    def variances(self) -> Tensor:
+        """The usual variance of each state's innovation, from its mean size."""
+        return math.pi / 2 * (self.sizes[1] / self.sizes[0].clamp_min(1)).square()
+
+
+@dataclass(frozen=True)
+class Summer:
+    filter: Filter
+    wanted: Wanted
+    probed: float = 0.0  # the share of the intervals whose beginnings are kept
+    weights: Tensor | None = None  # of the two kinds of equation, for the score's covariance
+
+    def __call__(self, windows: Windows) -> Sums:
+        model, recorded = self.filter.model, len(self.filter.tracks.states)
+        theta = model.theta()
+        size, square = len(theta), (len(theta) if self.responds else 0,) * 2
+        shapes = (2, size), (2, *square), square, (recorded * (recorded + 3) // 2,), (2, recorded)
+        sums = Sums._make([*map(theta.new_zeros, (*shapes, (), ())), []])
+        sensitivity, neighbours = Sensitivity(self.filter), list(self._neighbours(windows))
+        # A variance's residual varies twice as much as a covariance's.
+        halves = lower_triangle(1 - torch.eye(recorded).to(theta) / 2).sqrt()[:, None]
+        for step in self.filter.steps(windows):
+            whitened, half = step.whitened * step.robust_weight, step.innovation_covariance
+            expected = product(step.whitener, product(step.whitener, half).transpose(0, 1))
+            residuals = whitened, lower_triangle(whitened[:, None] * whitened - expected) * halves
+            if self.responds:
+                responses = sensitivity.of(step)
+                for place, change, steps in neighbours:
+                    _put_difference(responses, place, change, step, next(steps))
+                self._add(sums, residuals, (responses[0], responses[1].mul_(halves[:, None])))
+            elif self.wanted == "score":
+                sums.gradient.sub_(sensitivity.score(step, (whitened, residuals[1] * halves)))
+            present = step.seen * step.counted
+            sizes = present * step.robust_weight * step.innovation.abs()
+            sums.squares.add_(torch.cat(residuals).square_().sum(1))
+            sums.sizes.add_(torch.stack([present, sizes]).sum(2))
+            sums.loss.add_(step.negative_log_likelihood().sum())
+            sums.strayed.add_((step.scored & ~step.followed & (step.duration > 0)).sum())
+            kept = (step.counted & scattered(step.rows, self.probed)).nonzero()[:, 0]
+            parts = step.mean, step.inputs, step.duration[None]
+            sums.probes.append(torch.cat([values[:, kept] for values in parts]))
+        return sums
+
+    @property
+    def responds(self) -> bool:
+        """Whether the responses are formed. Only exact rows give a score without them."""
+        exact = not (self.filter.recursive or self.filter.model.observation.parts)
+        return self.wanted == "information" or (self.wanted == "score" and not exact)
+
+    def _add(self, sums: Sums, residuals: Pair, responses: Pair) -> None:
+        drift = sum(len(f.theta) for f in self.filter.model.sde.drift_functions)
+        rows = 0 if self.weights is None else len(sums.score_covariance)
+        scores = sums.gradient.new_zeros(rows, residuals[0].shape[1])
+        for kind, (residual, response) in enumerate(zip(residuals, responses, strict=True)):
+            span = slice(kind * drift, kind * drift + response.shape[1])
+            for values, slopes in zip(residual, response, strict=True):
+                sums.gradient[kind, span].addmv_(slopes, values, alpha=-1)
+                sums.information[kind, span, span].addmm_(slopes, slopes.T)
+                if self.weights is not None:
+                    scores[span].addcmul_(slopes, self.weights[kind] * values)
+        if self.weights is not None:
+            sums.score_covariance.addmm_(scores, scores.T)
+
+    def _neighbours(self, windows: Windows) -> Iterator[tuple[int, float, Iterator[Step]]]:
+        """For each observation parameter with no slope of its own: its place from the end of θ,
+        a small decrease of it, and the filter's steps after that decrease."""
+        model = self.filter.model
+        theta, like = model.theta(), self.filter.tracks.states[:, :1]
+        for part, span in model.observation.spans(-len(model.observation.parameters)):
+            if self.responds and part.variance_slopes(like) is None:
+                for place in range(span.start, span.stop):
+                    moved, change = theta.clone(), DIFFERENCE * float(theta[place])
+                    moved[place] -= change
+                    other = replace(self.filter, model=model.with_theta(moved))
+                    yield place, change, other.steps(windows)
+
+
+def _put_difference(responses: Pair, place: int, change: float, step: Step, lower: Step) -> None:
+    widening = lower_triangle(step.innovation_covariance - lower.innovation_covariance)
+    responses[0][:, place] = product(step.whitener, lower.innovation - step.innovation) / change
+    responses[1][:, place] = product(congruence(step.whitener), widening) / change
