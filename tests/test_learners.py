@@ -8,6 +8,7 @@ from helpers import fit, observed, random_points, shipped, system
 
 from sdeid.analysis.errors import field_errors, hamiltonian_errors
 from sdeid.data.ensemble import Ensemble
+from sdeid.learners.checked import Checked
 from sdeid.learners.kramers_moyal import KramersMoyal
 from sdeid.learners.likelihood import Likelihood
 from sdeid.learners.quadrature import Quadrature
@@ -62,6 +63,8 @@ def test_default_runs_recover_the_hamiltonians(sdeid_command, name, limits):
     for k, limit in enumerate(limits):
         assert metrics[f"eps_h{k}"] < limit
     assert metrics["misfit"] < 2
+    taken = [trial["name"] for trial in metrics["candidates"] if trial["accepted"]]
+    assert ("drift 2: mlp" in taken) == (name == "rational")
 
 
 def test_a_noise_that_changes_sign_is_followed_through_its_zeros():
@@ -223,4 +226,20 @@ def test_errors_ignore_constants_and_rotations_of_the_noises():
 
 def test_a_drift_too_fine_for_low_degrees_is_still_found():
     true = system("x", reach=6, drift=["sin(8*x)"], diffusion=[0.7])
-    assert field_errors(true, fit(true, Quadrature(), horizon=0.03).model)["drift_error"] < 0.2
+    found = fit(true, Quadrature(), horizon=0.03)
+    assert field_errors(true, found.model)["drift_error"] < 0.2
+    assert [trial.name for trial in found.trials if trial.accepted] == ["widest basis"]
+
+
+def test_the_criterion_is_the_gaussian_likelihood_of_the_residuals_at_their_best_level():
+    true = system("x", drift=["-x"], diffusion=["sqrt(1 + x^2)"])
+    data = Ensemble.of(observed(true, Quadrature(), starts=50), timed=False)
+    model = fit(true, Quadrature(), starts=50).model
+    equations = Quadrature().equations(data, true.structure)
+    checked = Checked(equations, model, 7.0, equations.mismatch(model))
+    expected = 7.0
+    for row, variances in enumerate(checked.regression.variances):
+        residuals, deviations = checked.mismatch.residuals[row], variances[:, 0].sqrt()
+        level = (residuals / deviations).square().mean().sqrt()
+        expected -= torch.distributions.Normal(0, level * deviations).log_prob(residuals).sum()
+    assert checked.criterion + 50 * np.log(2 * np.pi * np.e) == pytest.approx(float(expected))

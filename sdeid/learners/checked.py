@@ -91,18 +91,19 @@ class Checked:
     def misfit(self) -> float:
         return max(self.misfits(self._judge))
 
-    def beats(self, other: Checked) -> bool:
-        """Akaike's criterion, with each fit weighed by the other's weights and by its own."""
+    @functools.cached_property
+    def criterion(self) -> float:
+        """The negative Gaussian log-likelihood of the residuals, with Akaike's penalty:
 
-        def criterion(fit: Checked, judge: Regression) -> float:
-            terms = zip(judge.counts, judge.chi_squared(fit.mismatch.residuals), strict=True)
-            return (
-                sum(count * math.log(miss + 1e-300) for count, miss in terms)
-                + 2 * fit.effective_dof
-            )
+            Σ over the sets of [½ n log(χ² / n) − ½ Σᵢ log det Wᵢ] + the effective parameters.
 
-        judges = (self._judge, other._judge)
-        return sum(criterion(self, judge) - criterion(other, judge) for judge in judges) < 0
+        Each set of n equations has the covariances Wᵢ⁻¹ times a level, which is profiled out. The
+        weights depend on the model, so without their determinant it would gain by lowering them.
+        """
+        judge = self._judge
+        sets = zip(judge.counts, judge.chi_squared(self.mismatch.residuals), strict=True)
+        misses = sum(count * math.log(miss / count + 1e-300) for count, miss in sets)
+        return (misses - judge.log_determinant) / 2 + self.effective_dof
 
     def progress(self, stage: str) -> Progress:
         loss = sum(self._judge.chi_squared(self.mismatch.residuals))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from sdeid.learners.estimate import Estimate
 from sdeid.models.build import basis_box, bounding_box, build_model
 from sdeid.models.fitted import FittedSDE, Part
 from sdeid.models.function import Family
+from sdeid.optim.selector import Trial
 from sdeid.sde.boxes import contains
 from sdeid.sde.structure import Structure
 
@@ -37,6 +38,14 @@ class Progress(NamedTuple):
     misfit: float | None = None  # the residuals' size over what noise explains; 1 is ideal
     residuals: Residuals | None = None  # of a finished fit
     estimate: Estimate | None = None  # of a finished likelihood fit
+    criterion: float | None = None  # of a finished fit of moment equations,
+    trials: tuple[Trial, ...] = ()  # and the candidates that it tried
+
+    def metrics(self) -> dict[str, Any]:
+        if self.criterion is None:
+            return {"loss": self.loss}
+        candidates = [asdict(trial) for trial in self.trials]
+        return {"loss": self.loss, "criterion": self.criterion, "candidates": candidates}
 
 
 @dataclass(frozen=True)

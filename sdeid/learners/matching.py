@@ -1,5 +1,6 @@
 """Solve a learner's moment equations: weighted, penalised, and by second-order steps."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,11 +15,13 @@ from sdeid.models.fitted import FittedSDE
 from sdeid.models.function import Family
 from sdeid.models.mlp import MLP
 from sdeid.optim.levenberg_marquardt import LevenbergMarquardt
+from sdeid.optim.selector import Candidate, Selector
 
 MAX_PASSES = 5
 MAX_RESTARTS = 4
 POOR_FIT = 2.0
 POOR_FIT_BEFORE_ITO = 20.0  # a Hamiltonian drift lacks its Itô correction until H1 is known
+SAME_MINIMUM = 1.05  # a ratio of misfits
 
 
 def match_moments(
@@ -32,8 +35,9 @@ def match_moments(
 ) -> Progress:
     """Fit the drift, then the noise, which shows only in what the drift leaves, and then both.
 
-    Where the first family cannot follow the drift, the others are tried for it. A previous model
-    is only refined, unless that leaves it far from the data.
+    Another family for the drift, another start for the noise and the widest basis are candidates,
+    which the selector judges by `Checked.criterion`. A previous model is only refined, unless that
+    leaves it far from the data.
     """
     matcher = _Matcher(equations, families, optimizer, generator, report)
     current = None
@@ -47,7 +51,15 @@ def match_moments(
         if current.model.noise_functions and not current.model.linear_noise:
             current = matcher.fit_noise(current)
         current = matcher.refine(current, MAX_PASSES)
-    return (matcher.look_finer(current) if final else current).finished()
+    if final:
+        current = matcher.look_finer(current)
+    trials = tuple(matcher.selector.trials)
+    return current.finished()._replace(criterion=current.criterion, trials=trials)
+
+
+def _worth(ratio: float, count: int) -> float:
+    """The fall of the criterion when the χ² of a set of equations is divided by a ratio."""
+    return count * math.log(max(ratio, 1)) / 2
 
 
 @dataclass
@@ -57,6 +69,7 @@ class _Matcher:
     optimizer: LevenbergMarquardt
     generator: torch.Generator
     report: Callable[[Progress], None]
+    selector: Selector = field(default_factory=Selector)
     best: Checked | None = None
     _family: Family = field(init=False)  # the one that suits the drift
 
@@ -70,41 +83,49 @@ class _Matcher:
             start = current = self.check(self._improve(current, finishing=False), "noise")
         # Only a network can end elsewhere on a second try.
         again = [self.families[-1]] * isinstance(self.families[-1], MLP)
-        for family in (*self.families[1:], *again):
-            if self._outgrown(current) and (fit := self._new_drift(family, start)).beats(current):
-                current, self._family = fit, family
+        for attempt, family in enumerate((*self.families[1:], *again), start=2):
+            name = f"drift {attempt}: {type(family).__name__.lower()}"
+            fit = functools.partial(self._new_drift, family, start)
+            chosen = self._offer(current, Candidate(name, self._outgrown(current), fit))
+            if chosen is not current:
+                current, self._family = chosen, family
         return current
 
     @staticmethod
-    def _outgrown(fit: Checked) -> bool:
-        """Whether the drift misses the data, and has no room left to grow."""
+    def _outgrown(fit: Checked) -> float:
+        """What another family promises, if the drift misses the data and has no room to grow."""
         coupled = fit.model.structure.hamiltonian and fit.model.noise_functions
-        poor = fit.misfits(fit.rough)[0] > (POOR_FIT_BEFORE_ITO if coupled else POOR_FIT)
-        return poor and any(function.full for function in fit.model.drift_functions)
+        misfit = fit.misfits(fit.rough)[0]
+        poor = misfit > (POOR_FIT_BEFORE_ITO if coupled else POOR_FIT)
+        full = any(function.full for function in fit.model.drift_functions)
+        return _worth(misfit, fit.rough.counts[0]) if poor and full else 0.0
 
-    def fit_noise(self, current: Checked) -> Checked:
+    def fit_noise(self, bare: Checked) -> Checked:
         """Search again, from elsewhere, while the residuals stay above what noise explains."""
-        lowest = math.inf
-        for attempt in range(1 + MAX_RESTARTS):
-            noise, some = current.rough.only("noise"), current.thinned.only("noise")
-            found = search_noise(some, current.model, self.optimizer, self.generator, attempt)
-            miss = noise.misses(found.model)[0] / current.expected(current.rough)[1]
-            lowest = current.misfits(current.rough)[1] if attempt else lowest
-            if miss < 1.02 * lowest:
-                found = Solution(found.model, found.effective_dof + current.effective_dof)
-                if current.model.drift_functions[0].linear:
-                    # The drift was bent to make up for the Itô correction; it is cheap to redo.
-                    around = Checked(
-                        self.equations, found.model, 0, self.equations.mismatch(found.model)
-                    )
-                    current = self._new_drift(self._family, around)
-                else:
-                    current = self.check(found, "noise")
-            limit = 1 + 6 / math.sqrt(noise.counts[0])
+        current, count = self._new_noise(bare, 0, bare.effective_dof), bare.rough.counts[1]
+        for attempt in range(1, 1 + MAX_RESTARTS):
+            misfit = current.misfits(current.rough)[1]
+            if misfit < 1 + 6 / math.sqrt(count):
+                break
+            fit = functools.partial(self._new_noise, current, attempt, bare.effective_dof)
+            restart = Candidate(f"noise restart {attempt}", _worth(misfit, count), fit)
+            current = self._offer(current, restart)
             # Meeting the lowest minimum twice means that the family is the limit, not the start.
-            if miss < limit or (abs(miss / lowest - 1) < 0.05 and miss < 3):
+            gain = self.selector.trials[-1].gain
+            if gain is not None and abs(gain) < _worth(SAME_MINIMUM, count) and misfit < 3:
                 break
         return current
+
+    def _new_noise(self, around: Checked, attempt: int, spent: float) -> Checked:
+        """`spent` is the drift's effective number of parameters."""
+        some = around.thinned.only("noise")
+        found = search_noise(some, around.model, self.optimizer, self.generator, attempt)
+        if not around.model.drift_functions[0].linear:
+            return self.check(found._replace(effective_dof=found.effective_dof + spent), "noise")
+        # The drift was bent to make up for the Itô correction; it is cheap to redo.
+        mismatch = self.equations.mismatch(found.model)
+        noisy = Checked(self.equations, found.model, found.effective_dof, mismatch)
+        return self._new_drift(self._family, noisy, found.effective_dof)
 
     def refine(self, current: Checked, passes: int) -> Checked:
         """Improve the fit on the coarse regression, which is cheap, and finish on the full one."""
@@ -124,26 +145,32 @@ class _Matcher:
             slowing = current.misfit < 1.5 or current.misfit > 0.8 * previous.misfit
             finishing = finishing or slowing or remaining <= 2
         assert self.best
-        worse = current.misfit > 2 * max(1, self.best.misfit)
+        # The passes seek a root, not the criterion's minimum, so only a collapse undoes them.
+        collapse = _worth(POOR_FIT, current.regression.counts[0])
+        worse = current.criterion > self.best.criterion + collapse
         return self.best if worse and self.best.model.posterior is not None else current
 
     def look_finer(self, current: Checked) -> Checked:
         """A drift that oscillates fast shows nothing in low degrees, so a basis never grows towards
         it. If the mean equations still miss, try the largest basis at once."""
-        regression, model = current.regression, current.model
-        limit = 1.2 + 8 / math.sqrt(regression.counts[0])
+        regression, model, count = current.regression, current.model, current.regression.counts[0]
+        limit = 1.2 + 8 / math.sqrt(count)
         if current.misfits(regression)[0] < limit or any(f.full for f in model.drift_functions):
             return current
         wide = model.with_functions([f.widened() for f in model.drift_functions], "drift")
         drift = regression.only("drift")
         solution = solve(drift, wide, self.optimizer)
-        if (
-            drift.misses(solution.model)[0] + 4 * solution.effective_dof
-            > 0.9 * drift.misses(model)[0]
-        ):
-            return current
-        finer = self.refine(self.check(solution, "drift"), MAX_PASSES)
-        return finer if finer.beats(current) else current
+        ratio = drift.misses(model)[0] / (drift.misses(solution.model)[0] + 1e-300)
+        promise = _worth(ratio, count) - solution.effective_dof
+
+        def fit() -> Checked:
+            return self.refine(self.check(solution, "drift"), MAX_PASSES)
+
+        return self._offer(current, Candidate("widest basis", promise, fit))
+
+    def _offer(self, current: Checked, candidate: Candidate[Checked]) -> Checked:
+        """Each candidate is offered once, and alone, since the next depends on how it fares."""
+        return self.selector.select(current, lambda fit: [candidate] if fit is current else [])
 
     def _improve(self, around: Checked, finishing: bool) -> Solution:
         """Fit the drift and the noise in turn. Hamiltonians finish with joint steps instead, in
@@ -166,15 +193,17 @@ class _Matcher:
         model = replace(drift.model, posterior=torch.block_diag(*blocks))
         return Solution(model, drift.effective_dof + noise.effective_dof)
 
-    def _new_drift(self, family: Family, around: Checked) -> Checked:
+    def _new_drift(self, family: Family, around: Checked, spent: float = 0.0) -> Checked:
+        """`spent` is the noise's effective number of parameters."""
         functions = self.equations.new_model(family, self.generator).drift_functions
         model = around.model.with_functions(list(functions), "drift")
-        return self.check(solve(around.thinned.only("drift"), model, self.optimizer), "drift")
+        found = solve(around.thinned.only("drift"), model, self.optimizer)
+        return self.check(found._replace(effective_dof=found.effective_dof + spent), "drift")
 
     def check(self, solution: Solution, stage: str) -> Checked:
         mismatch = self.equations.mismatch(solution.model)
         checked = Checked(self.equations, solution.model, solution.effective_dof, mismatch)
-        if self.best is None or checked.beats(self.best):
+        if self.best is None or checked.criterion < self.best.criterion:
             self.best = checked
         self.report(checked.progress(stage)._replace(model=self.best.model))
         return checked

@@ -66,6 +66,12 @@ class Regression:
             for w in self.precisions
         ]
 
+    @property
+    def log_determinant(self) -> float:
+        """Σᵢ log det Wᵢ, over all the sets."""
+        logs = (w.log() if w.shape[2] == 1 else w.slogdet()[1] for w in self.precisions)
+        return sum(float(values.sum()) for values in logs)
+
     def predict(self, model: FittedSDE) -> Tensor:
         """The left-hand sides, (rows, groups)."""
         pieces = parallel_map(

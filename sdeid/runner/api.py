@@ -44,7 +44,7 @@ def fit(source: Source, settings: dict[str, Any], model_keys: dict[str, Any]) ->
         "overrides": {key: str(value) for key, value in (given(own) | model_keys).items()},
         "seed": training.seed,
         "data": str(source.data) if isinstance(source.data, str | PathLike) else None,
-        "loss": fit.loss,
+        **fit.metrics(),
         "seconds": {
             "read": read - began,
             "fit": fitted - read,

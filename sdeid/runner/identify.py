@@ -27,7 +27,7 @@ def identify(
         fit = fit_measurements(replace(fitting, training=training), data)
         record.model = result = result_of(fit, data)
         record.save()
-    return appraise(config, result, data, subject, record, {"loss": fit.loss})
+    return appraise(config, result, data, subject, record, fit.metrics())
 
 
 def appraise(

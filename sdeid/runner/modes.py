@@ -130,7 +130,7 @@ def _train(config: Config, plan: Plan, record: Record) -> Metrics:
             "A shorter design.horizon or a smaller domain may help.",
             fit.misfit,
         )
-    metrics: Metrics = {"loss": fit.loss, "misfit": fit.misfit, "n_rounds": last.number}
+    metrics = fit.metrics() | {"misfit": fit.misfit, "n_rounds": last.number}
     observations = last.starts * plan.design.paths * (len(plan.design.times) - 1)
     metrics |= {"n_starts": last.starts, "n_observations": observations}
     metrics |= divergence_metrics(last.data)
