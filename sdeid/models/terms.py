@@ -38,7 +38,9 @@ class Terms(Function):
 
     def pruned(self) -> Self:
         """Without the candidates."""
-        used = self.theta != 0
+        return self.among(self.theta != 0)
+
+    def among(self, used: Tensor) -> Self:
         library = tuple(itertools.compress(self.library, used.tolist()))
         return replace(self, library=library, theta=self.theta[used])
 

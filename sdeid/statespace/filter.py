@@ -23,10 +23,11 @@ from sdeid.sde.matrices import (
 from sdeid.statespace.discretisation import FASTEST, Discretisation, weight_factor
 from sdeid.statespace.marginals import Marginals
 from sdeid.statespace.model import StateSpaceModel
-from sdeid.statespace.propagation import Carried, Propagator
+from sdeid.statespace.propagation import Carried, Propagator, standardised_cumulants
 from sdeid.statespace.windows import Windows
 
 OUTLIER = 7.0  # deviations, beyond which an innovation's weight is lowered
+EDGEWORTH = 3.0  # deviations, beyond which a cumulant series no longer describes a density
 
 
 @dataclass(frozen=True)
@@ -98,9 +99,35 @@ class Step:
 
     def updated(self) -> tuple[Tensor, Tensor]:
         """The states' mean and covariance, given this row too."""
-        d, (mean, covariance, _) = len(self.mean), self.end
+        d, (mean, covariance, _, cumulants) = len(self.mean), self.end
+        mean = mean[:d] + product(self.gain, self.innovation)
         rest = covariance[:d, :d] - product(self.gain, covariance[self.recorded, :d])
-        return mean[:d] + product(self.gain, self.innovation), (rest + rest.transpose(0, 1)) / 2
+        if len(cumulants) and self.exposure is None:
+            shift, widening = self._edgeworth_terms()
+            mean, rest = mean + shift, rest + widening
+        return mean, (rest + rest.transpose(0, 1)) / 2
+
+    def _edgeworth_terms(self) -> tuple[Tensor, Tensor]:
+        """What a skewed or peaked prediction adds to Kalman's update, to first order.
+
+        The prediction is m + Σⱼ lⱼ sⱼ, for independent sⱼ with cumulants γ₃ and γ₄. With
+        a = lᵀHᵀS⁻¹v, c = lᵀHᵀS⁻¹H l and k = (I − K H) l, each column adds
+        k (γ₃ (a² − c) / 2 + γ₄ (a³ − 3 a c) / 6) to the mean, and k kᵀ (γ₃ a + γ₄ (a² − c) / 2) to
+        the covariance. Without these, measurement noise biases a nonlinear drift at long steps.
+        """
+        d, root = len(self.mean), clipped_cholesky(self.end.covariance)
+        skew, kurtosis = (
+            standardised_cumulants(root, values, order).nan_to_num_(0)
+            for order, values in enumerate(self.end.cumulants.split(d), 3)
+        )
+        seen = root[self.recorded]
+        weighed = product(self.precision, seen)
+        a = (weighed * self.innovation[:, None]).sum(0).clamp_(-EDGEWORTH, EDGEWORTH)
+        c, kept = (weighed * seen).sum(0), root - product(self.gain, seen)
+        second = (a.square() - c) / 2
+        shift = product(kept, skew * second + kurtosis * a * (second - c) / 3)
+        spread = (skew * a + kurtosis * second).clamp_(-0.5, 1)  # a variance must stay positive
+        return shift, product(kept * spread, kept.transpose(0, 1))
 
     def update_maps(self) -> tuple[Tensor, Tensor]:
         """H, which picks the observed entries of `end`, and I − K H, which the update keeps."""
@@ -213,7 +240,8 @@ class Filter:
             d, marginals = len(self.marginals.mean), self.marginals
             states = torch.arange(len(end.mean), device=followed.device) % d
             covariance = marginals.variance.diag()[states][:, states]
-            others = marginals.mean[states, None], covariance[..., None], covariance.new_zeros(())
+            zero = covariance.new_zeros(())
+            others = marginals.mean[states, None], covariance[..., None], zero, zero
             end = Carried(*(a.where(followed, b) for a, b in zip(end, others, strict=True)))
         # Beyond the data a polynomial G can be negative, and the filter cannot go on from that.
         if self.recursive and not (diagonal(end.covariance) >= 0).all():

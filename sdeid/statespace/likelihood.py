@@ -99,6 +99,12 @@ class Likelihood:
     def count(self) -> int:
         return self.windows.count
 
+    @functools.cached_property
+    def gaps(self) -> Tensor:
+        """The steps that a model is followed across only if they are within its horizon."""
+        steps = self.tracks.steps
+        return steps[steps > self.marginals.long_step]
+
     def on(self, tracks: Tracks) -> Likelihood:
         """The same for some of the rows, or for others like them."""
         if tracks is self.tracks:

@@ -28,6 +28,7 @@ class Carried(NamedTuple):
     mean: Tensor  # (states, n)
     covariance: Tensor  # (states, states, n)
     integrated_jacobian: Tensor  # (states, d, n): ∫ A dt
+    cumulants: Tensor  # (2d, n): each state's κ₃ and then κ₄; no rows without the cumulant closure
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Propagator:
             slope = self._slopes(packed, inputs, states)
             # Where the flow is stiff, as far out in a well, the steps are shorter.
             stiff = (
-                stiffness(self._unpack(slope, states)[0].integrated_jacobian[:d])
+                stiffness(self._unpack(slope, states).integrated_jacobian[:d])
                 * time.abs()
                 / STABLE
             )
@@ -91,7 +92,7 @@ class Propagator:
             if len(going) < len(time):
                 left = going if left is None else left[going]
                 packed, inputs, time = packed[:, going], inputs[:, going], time[going]
-        return self._unpack(done, states)[0]
+        return self._unpack(done, states)
 
     def carry_exposed(
         self, start: tuple[Tensor, Tensor], inputs: Tensor, time: Tensor, exposure: float, seen: int
@@ -106,7 +107,7 @@ class Propagator:
         (mean, covariance), d = start, len(start[0])
         exposed, earlier = time.clamp_max(exposure), mean.new_zeros(())
         if exposure < (1 - 1e-6) * time.max():
-            mean, covariance, earlier = self.carry(mean, covariance, inputs, time - exposed)
+            mean, covariance, earlier, _ = self.carry(mean, covariance, inputs, time - exposed)
 
         def with_means(points: Tensor) -> Tensor:
             values = self.kramers_moyal(torch.cat([points[:d], points[d + 1 :]]))
@@ -154,7 +155,7 @@ class Propagator:
         total = second.add_(third).mul_(2).add_(slope).add_(fourth)
         return torch.addcmul(packed, total, h, value=1 / 6)
 
-    def _unpack(self, packed: Tensor, states: int) -> tuple[Carried, Tensor]:
+    def _unpack(self, packed: Tensor, states: int) -> Carried:
         d = self.box.shape[1]
         mean, covariance, integrated_jacobian, cumulants = packed.split(
             [states, states**2, states * d, 2 * d * self.cumulant_closure]
@@ -163,10 +164,10 @@ class Propagator:
             covariance.unflatten(0, (states, states)),
             integrated_jacobian.unflatten(0, (states, d)),
         )
-        return Carried(mean, *shapes), cumulants
+        return Carried(mean, *shapes, cumulants)
 
     def _slopes(self, packed: Tensor, inputs: Tensor, states: int) -> Tensor:
-        (mean, covariance, _), cumulants = self._unpack(packed, states)
+        mean, covariance, _, cumulants = self._unpack(packed, states)
         d, (low, high) = self.box.shape[1], self._bounds
         least = self._thinnest * self.relative_size(mean[:d])
         rule = _rule(self.cumulant_closure, packed.device)
@@ -179,7 +180,7 @@ class Propagator:
         # hermite[:, k, j] is E[Heₖ(sⱼ) (value − the centre's)] along column j, where z = L s.
         arms = (values[:, 1:] - values[:, :1]).unflatten(1, (-1, d))
         if self.cumulant_closure:
-            skew, kurtosis = (_shape(factor, c, k) for k, c in enumerate(cumulants.split(d), 3))
+            skew, kurtosis = (standardised_cumulants(factor, c, k) for k, c in enumerate(cumulants.split(d), 3))
             arms *= (rule.skewed * skew).addcmul_(rule.peaked, kurtosis).add_(1)
         hermite = (rule.hermite @ arms.flatten(2)).unflatten(2, (d, -1))
         means = hermite[:, 0].sum(1).add_(values[:, 0])
@@ -223,7 +224,7 @@ def entries_among(noisy: Sequence[int]) -> tuple[tuple[int, int], ...]:
     return tuple((a, b) for i, a in enumerate(noisy) for b in noisy[: i + 1])
 
 
-def _shape(factor: Tensor, cumulants: Tensor, order: int) -> Tensor:
+def standardised_cumulants(factor: Tensor, cumulants: Tensor, order: int) -> Tensor:
     """Solve κᵢ = Σⱼ Lᵢⱼ^order γⱼ for the standardised cumulants γ of the independent parts."""
     powers = factor**3 if order == 3 else factor.square().square_()
     shapes = cumulants.clone()

@@ -7,10 +7,24 @@ from sdeid.models.sparse import degrees
 from sdeid.models.terms import Terms
 from sdeid.sde.boxes import contains
 from sdeid.sde.simulation import Simulator, wiener
+from sdeid.statespace.model import StateSpaceModel
 
 PATHS = 2000
 STEP, STEPS = 0.15, 80  # in the flow's usual time scale
 FAR = 5.0  # widths of the data, beyond which a path has exploded
+
+
+def of_lower_degree(model: StateSpaceModel) -> StateSpaceModel:
+    """Without the drift's highest degree, in its terms and in its candidates."""
+    structure, drift = model.sde.structure, model.sde.drift_functions
+    terms = [f for f in drift if isinstance(f, Terms)]
+    highest = max(k for f in terms for k in degrees(f.pruned(), structure))
+
+    def lowered(terms: Terms) -> Terms:
+        return terms.among(terms.theta.new_tensor(degrees(terms, structure)) < highest)
+
+    functions = [lowered(f) if isinstance(f, Terms) else f for f in drift]
+    return model.with_functions([*functions, *model.sde.noise_functions])
 
 
 def explodes(fit: Fit) -> bool:

@@ -222,8 +222,7 @@ class Fit:
         if old.tolerance <= tolerance:
             return self
         new = self.point.discretisation_for(self.model, tolerance)
-        followed = (max(d.horizon, self.likelihood.marginals.long_step) for d in (old, new))
-        before, after = (int((self.tracks.steps <= horizon).sum()) for horizon in followed)
+        before, after = (int((self.likelihood.gaps <= d.horizon).sum()) for d in (old, new))
         if new.finer_than(old) or before != after:
             return replace(self, point=self.passes.at(self.model, new), last_gain=0.0)
         return replace(self, point=replace(self.point, discretisation=new))

@@ -18,7 +18,7 @@ from sdeid.learners.transition.candidates import (
     Specification,
     with_fewer_errors,
 )
-from sdeid.learners.transition.confinement import explodes
+from sdeid.learners.transition.confinement import explodes, of_lower_degree
 from sdeid.learners.transition.fit import Fit, Fitter
 from sdeid.learners.transition.initial import data_box, initial_guess
 from sdeid.learners.transition.penalty import PART_LEVEL
@@ -143,6 +143,9 @@ class Search:
         yield from self._forms(choice, flexible)
         if not fit.model.sde.noise_functions:
             return
+        if choice.explodes:
+            lower = functools.partial(_restarted, choice, of_lower_degree(fit.model))
+            yield Candidate("lower degree", EXPLOSION, lower)
 
         def fitted(proposal: Proposal) -> Choice:
             trial = self._pilot(proposal.specification, fit.tracks)

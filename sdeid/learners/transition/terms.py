@@ -12,12 +12,14 @@ from torch import Tensor
 from sdeid.learners.transition.fit import Fit
 from sdeid.learners.transition.penalty import linear_term, parameter_penalties
 from sdeid.models.printing import labelled
+from sdeid.models.sparse import degrees
 from sdeid.models.terms import Terms
 from sdeid.optim.selector import Candidate, Selector
 from sdeid.optim.subsets import Subset, best_subset
 
 LOOSE = 0.1  # the share of its promise to which a candidate is solved before it is compared
-WRONG_DRIFT = 0.05  # a gain of this much for each row changes the very size of the residuals
+ROUGH = 0.01  # a gain for each row, beyond which the quadratic is no guide to further terms
+LOW_DEGREE = 3
 RIVAL = 3.0  # the log-likelihood within which two terms count as tied
 
 
@@ -35,18 +37,29 @@ def refinements(fit: Fit) -> Iterator[Candidate[Fit]]:
     """Only the chosen terms are integrated, but a pass gives the score of every candidate term.
     That makes a quadratic, on which a local search adds, removes and exchanges terms."""
     model = fit.point.model
-    chosen, drift = model.chosen(), len(model.sde.theta("drift"))
-    optional = torch.zeros_like(chosen)
+    degree = torch.full_like(model.theta(), math.nan)  # of each optional term
     for function, span in model.spans():
-        optional[span] = isinstance(function, Terms)
-    in_drift = torch.arange(len(chosen), device=chosen.device) < drift
-    of_drift = _candidates(fit, [*_subsets(fit, optional & in_drift), *_reversions(fit)])
-    yield from of_drift
-    # The residuals of a drift that is far off say little about the noise, so the drift goes first.
-    first = max((candidate.promise for candidate in of_drift), default=0)
-    most = first / 2 if first > WRONG_DRIFT * fit.point.count else math.inf
-    for candidate in _candidates(fit, _subsets(fit, optional & ~in_drift)):
-        yield replace(candidate, promise=min(candidate.promise, most))
+        if isinstance(function, Terms):
+            degree[span] = degree.new_tensor(degrees(function, model.sde.structure))
+    in_drift = torch.arange(len(degree), device=degree.device) < len(model.sde.theta("drift"))
+    low, every = in_drift & ((degree <= LOW_DEGREE) | model.chosen()), degree.isfinite()
+    # Far from the answer the quadratic is rough. High powers would latch on to the farthest rows,
+    # and G would fit the residuals of a wrong drift, so each waits for the group before it.
+    groups = (
+        [*_subsets(fit, every & low), *_reversions(fit)],
+        _subsets(fit, every & in_drift) if (every & in_drift & ~low).any() else [],
+        _subsets(fit, every & ~in_drift),
+    )
+    most, seen = math.inf, [model.chosen()]
+    for subsets in groups:
+        promises = [0.0]
+        for subset in subsets:
+            if not any(map(subset.equal, seen)) and (candidate := _with_terms(fit, subset)):
+                promises.append(min(candidate.promise, most))
+                yield replace(candidate, promise=promises[-1])
+            seen.append(subset)
+        if max(promises) > ROUGH * fit.point.count:
+            most = max(promises) / 2
     if candidate := _enlarged(fit):
         yield candidate
 
@@ -64,12 +77,6 @@ def rivals(fit: Fit) -> list[tuple[int, str, str]]:
     rows = zip(np.flatnonzero(subset.chosen), gains, strict=True)
     close = [(names[k], names[row.argmax()]) for k, row in rows if row.max() > -RIVAL]
     return [(a[0], a[1], b[1]) for a, b in close if a and b and a[0] == b[0]]
-
-
-def _candidates(fit: Fit, subsets: list[Tensor]) -> list[Candidate[Fit]]:
-    chosen = fit.point.model.chosen()
-    distinct = {tuple(subset.tolist()): subset for subset in subsets if not subset.equal(chosen)}
-    return [candidate for subset in distinct.values() if (candidate := _with_terms(fit, subset))]
 
 
 def _arrays(fit: Fit, among: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
