@@ -32,7 +32,9 @@ class Definition:
     domain: dict[str, Any] = field(default_factory=dict)
     hamiltonian: Any = None
     noise_hamiltonians: Any = None
+    forces: Any = None
     drift: Any = None
+    potential: Any = None
     diffusion: Any = None
     covariance: Any = None
     convention: str | None = None
@@ -53,17 +55,18 @@ class Definition:
 
     def names_in_formulas(self) -> list[str]:
         parts = self.hamiltonian, self.noise_hamiltonians, self.drift, self.diffusion
-        return formulas.NAME.findall(str((*parts, self.covariance)))
+        return formulas.NAME.findall(str((*parts, self.covariance, self.forces, self.potential)))
 
 
 def read_hamiltonians(
     definition: Definition, names: Names, key: str = "system"
 ) -> list[sympy.Expr]:
     """H0, H1, ...; none if the system is given by its drift and diffusion."""
-    fields = definition.drift is not None or definition.diffusion is not None
+    parts = definition.drift, definition.potential, definition.diffusion
+    fields = any(part is not None for part in parts)
     if fields == (definition.hamiltonian is not None) or (fields and definition.noise_hamiltonians):
         raise SdeidError(
-            "Give the system either drift and diffusion, or hamiltonian and "
+            "Give the system either drift (or potential) and diffusion, or hamiltonian and "
             "noise_hamiltonians: one pair, not both."
         )
     if fields:
@@ -95,9 +98,7 @@ def read_fields(
     if definition.convention not in (None, "ito", "stratonovich"):
         raise unknown(f"{key}.convention", definition.convention, ("ito", "stratonovich"))
     states = definition.states
-    drift = _by_state(definition.drift, states, f"{key}.drift")
-    if missing := [name for name in states if name not in drift]:
-        raise SdeidError(f"{key}.drift has no formula for {missing[0]}. Add one, or 0.")
+    f = _read_drift(definition, names, key)
     diffusion = _by_state(definition.diffusion, states, f"{key}.diffusion")
     rows = {name: _as_list(row) for name, row in diffusion.items()}
     if len({len(row) for row in rows.values()}) > 1 or (
@@ -109,7 +110,6 @@ def read_fields(
             "such as x: [a, 0] and y: [0, b] for two independent noises."
         )
     noises = max(map(len, rows.values()), default=0)
-    f = [formulas.parse(drift[name], names, f"{key}.drift.{name}") for name in states]
     g = [
         formulas.parse(formula, names, f"{key}.diffusion.{name}")
         for name in states
@@ -118,11 +118,38 @@ def read_fields(
     return sympy.Matrix(f), sympy.Matrix(len(states), noises, g)
 
 
+def _read_drift(definition: Definition, names: Names, key: str) -> list[sympy.Expr]:
+    states = definition.states
+    if definition.potential is not None:
+        if definition.drift is not None:
+            raise SdeidError(f"{key}.potential stands for the drift. Leave out {key}.drift.")
+        potential = formulas.parse(definition.potential, names, f"{key}.potential")
+        return [-potential.diff(formulas.symbol(name)) for name in states]
+    drift = _by_state(definition.drift, states, f"{key}.drift")
+    if missing := [name for name in states if name not in drift]:
+        raise SdeidError(f"{key}.drift has no formula for {missing[0]}. Add one, or 0.")
+    return [formulas.parse(drift[name], names, f"{key}.drift.{name}") for name in states]
+
+
+def read_forces(definition: Definition, names: Names, key: str = "system") -> list[sympy.Expr]:
+    """The force on each momentum; none if the system has no `forces`."""
+    if definition.forces is None:
+        return []
+    if definition.hamiltonian is None:
+        raise SdeidError(
+            f"{key}.forces act on a Hamiltonian's momenta. Give {key}.hamiltonian, or write them "
+            f"into {key}.drift."
+        )
+    momenta = definition.states[: len(definition.states) // 2]
+    forces = _by_state(definition.forces, momenta, f"{key}.forces", "momentum")
+    return [formulas.parse(forces.get(p, 0), names, f"{key}.forces.{p}") for p in momenta]
+
+
 def read_covariance(definition: Definition, names: Names) -> sympy.Matrix:
     """G, from the rows of its lower triangle."""
     if (
         definition.diffusion is not None
-        or not definition.drift
+        or (not definition.drift and definition.potential is None)
         or definition.convention == "stratonovich"
     ):
         raise SdeidError("Give system.covariance with an Itô drift, and without system.diffusion.")
@@ -205,12 +232,12 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _by_state(entries: Any, states: list[str], key: str) -> dict[str, Any]:
+def _by_state(entries: Any, states: list[str], key: str, kind: str = "state") -> dict[str, Any]:
     """Accept a mapping from state to entry, or a list in the states' order."""
     if isinstance(entries, Mapping):
         for name in entries:
             if name not in states:
-                raise unknown(f"state in {key}", name, states)
+                raise unknown(f"{kind} in {key}", name, states)
         return dict(entries)
     entries = _as_list(entries)
     if entries and len(entries) != len(states):

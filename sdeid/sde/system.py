@@ -18,6 +18,7 @@ from sdeid.sde.definition import (
     read_box,
     read_covariance,
     read_fields,
+    read_forces,
     read_hamiltonians,
     read_walls,
 )
@@ -30,7 +31,8 @@ class System(SDE):
     """Drift and diffusion from a `Definition`, with all derivatives taken symbolically.
 
     A Hamiltonian system is dy = J⁻¹∇H0 dt + Σₖ J⁻¹∇Hₖ ∘ dWₖ for y = (p, q), where
-    J⁻¹∇H = (−∂H/∂q, ∂H/∂p). The Itô drift is the Stratonovich one plus ½ Σₖ (∇gₖ) gₖ.
+    J⁻¹∇H = (−∂H/∂q, ∂H/∂p), and any forces add to the momenta's drift. The Itô drift is the
+    Stratonovich one plus ½ Σₖ (∇gₖ) gₖ.
     """
 
     def __init__(self, definition: Definition) -> None:
@@ -46,11 +48,14 @@ class System(SDE):
 
         x = sympy.Matrix(self._symbols[: len(states)])
         self._energies = read_hamiltonians(definition, names)
+        forces = read_forces(definition, names)
         if self._energies:
             half = len(states) // 2
             slopes = sympy.Matrix(self._energies).jacobian(x).T
             flows = (-slopes[half:, :]).col_join(slopes[:half, :])
             drift, self._g = flows[:, 0], flows[:, 1:]
+            for j, force in enumerate(forces):
+                drift[j] += force
         else:
             drift, self._g = read_fields(definition, names)
         correction = ito_correction(self._g, states)
@@ -72,7 +77,7 @@ class System(SDE):
         self.structure = Structure(
             states,
             self._g.cols,
-            bool(self._energies),
+            bool(self._energies) and not forces,
             inputs,
             known,
             walls,
