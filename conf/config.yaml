@@ -30,9 +30,9 @@ noises: null # how many noise Hamiltonians; 0 for data without noise
 order: null # 2 for positions whose velocities were not recorded
 exposure: null # the time that each value is a mean over; 0 for none
 measurement_noise: null # its standard deviation; 0 for none
-period: auto # of a forcing: a time, day, year or a list; false for none
-trend: auto # whether f or G drifts with the time
-periodic: auto # {state: period}; false for none
+period: null # of a forcing: a time, day, year or a list; false for none
+trend: null # whether f or G drifts with the time
+periodic: null # {state: period}; false for none
 domain: null # for mode=suggest: {name: [low, high]}
 starts: null # for mode=simulate: a CSV file of starting points, such as next_starts.csv
 

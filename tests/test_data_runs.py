@@ -154,7 +154,6 @@ def test_a_sweep_over_files_and_models_is_summarised(sdeid_command, tmp_path):
         ("hamiltonian=true", "even number of states"),
         ("measurement_noise=[1,2]", "one for each state"),
         ("model.drift=a*y", "Unknown state"),
-        ("model.drift=a*x*t", "cannot depend on the time"),
         ("model.terms=[log(x)]", "not finite over the data"),
         ("sampler=rmas", "applies only to simulations"),
         ("system=kubo", "Set columns.state"),

@@ -64,7 +64,7 @@ def test_the_windowed_filter_gives_the_exact_kalman_innovations():
             mean + spread / (spread + noise) * (y - mean),
             spread * noise / (spread + noise),
         )
-    ours = ResidualDiagnostics.of(sde, read(table).tracks).innovations.whitened[0]
+    ours = ResidualDiagnostics.of(sde.state_space, read(table).tracks).innovations.whitened[0]
     np.testing.assert_allclose(ours[20:], exact[20:], atol=2e-3)
 
 
@@ -87,8 +87,9 @@ def test_an_angle_gives_the_same_fit_wrapped_or_not():
     smooth = sdeid.fit(angles, 0.1, angles="x", model="smooth")
     assert smooth.drift([1.0]) == pytest.approx(smooth.drift([1 + 20 * np.pi]))
     assert smooth.drift([1.0]) == pytest.approx(true.drift([1.0]), abs=0.1)
-    with pytest.raises(sdeid.SdeidError, match="degrees"):
-        sdeid.fit(np.degrees(angles) % 360, 0.1, angles="x")
+    for degrees in (np.degrees(angles) % 360, np.degrees(angles)):
+        drift = sdeid.fit(degrees, 0.1).drift(np.degrees([[1.0], [40.0]]))
+        np.testing.assert_allclose(np.radians(drift), noticed.drift([[1.0], [40.0]]), atol=2e-3)
 
 
 def test_a_few_wild_values_change_nothing():
@@ -105,7 +106,7 @@ def test_the_verdict_names_what_is_wrong(problem):
     kicks = {
         "jumps": kicks + 8 * rng.normal(size=len(kicks)) * (rng.random(len(kicks)) < 0.003),
         "memory": kicks + 0.3 * np.roll(kicks, 5),
-        "changing": kicks * np.linspace(1, 1.4, len(kicks)),
+        "changing": kicks * np.where(np.arange(len(kicks)) // 2500 % 3, 1, 1.3),
     }[problem]
     summary = sdeid.fit(autoregression(kicks), 0.1).summary
     assert problem in summary["problems"]

@@ -14,6 +14,7 @@ from sdeid.models.build import build_model
 from sdeid.models.midpoint import MidpointModel
 from sdeid.models.mlp import MLP
 from sdeid.models.smooth import Smooth
+from sdeid.result.result import Result
 from sdeid.result.storage import MODEL_FILE, save_model
 from sdeid.sde.base import SDE
 from sdeid.sde.matrices import clipped_cholesky, outer
@@ -118,11 +119,11 @@ def test_a_series_grows_only_linearly_outside_its_box():
 )
 def test_saved_models_come_back_exactly(tmp_path_factory, family, structure, size, summary):
     model, folder = random_model(family, structure), tmp_path_factory.mktemp("saved")
-    model = replace(model.with_theta(size * model.theta().tanh()), summary=summary)
-    save_model(model, folder)
+    model = model.with_theta(size * model.theta().tanh())
+    save_model(Result(model, run=summary), folder)
     loaded = sdeid.load(folder)
     x = random_points(model.box, 5).T[:, : structure.dimension].numpy()
-    assert (loaded.structure, loaded.summary) == (structure, summary)
+    assert (loaded.structure, loaded.run) == (structure, summary)
     np.testing.assert_array_equal(loaded.drift(x), model.drift(x))
     np.testing.assert_array_equal(loaded.covariance(x), model.covariance(x))
 

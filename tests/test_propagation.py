@@ -6,8 +6,6 @@ import scipy.linalg
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sdeid.learners.transition.blur import carry_exposed
-from sdeid.learners.transition.estimate import Instrument
 
 from sdeid.sde import matrices
 from sdeid.statespace.propagation import Propagator, entries_among
@@ -17,12 +15,11 @@ def tensor(values):
     return torch.tensor(np.asarray(values), dtype=torch.float64)
 
 
-def carry(rates, x, time, noisy, instrument=None, **options):
+def carry(rates, x, time, noisy, exposure=0.0, **options):
     x, d = tensor(x), len(x)
     propagator = Propagator(rates, tensor([[-4] * d, [4] * d]), entries_among(noisy), **options)
-    instrument = instrument or Instrument(x.new_zeros(d))
     times = tensor(time).expand(x.shape[1])
-    return carry_exposed(propagator, instrument, x, x.new_zeros(d, *x.shape), x[:0], times)
+    return propagator.carry_exposed((x, x.new_zeros(d, *x.shape)), x[:0], times, exposure, d)
 
 
 def oscillator(points):
@@ -77,7 +74,7 @@ def test_the_mean_over_an_exposure_of_brownian_motion_has_berglunds_variance():
     def walk(points):
         return torch.stack([0 * points[0] + 2, 0 * points[0] + 0.3])
 
-    end = carry(walk, [[0.0]], 1.0, [0], Instrument(tensor([0]), exposure=0.6))
+    end = carry(walk, [[0.0]], 1.0, [0], exposure=0.6)
     np.testing.assert_allclose(end.mean[:, 0], [2, 2 * 0.7])
     np.testing.assert_allclose(end.covariance[..., 0], 0.3 * np.array([[1, 0.7], [0.7, 0.6]]))
 

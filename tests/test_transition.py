@@ -7,16 +7,14 @@ import pandas as pd
 import pytest
 import scipy.linalg
 import scipy.signal
-import torch
 from helpers import recorded, system
-from sdeid.learners.transition.estimate import Estimate, Instrument
-from sdeid.learners.transition.likelihood import Likelihood
-from sdeid.learners.transition.resolution import Resolution
 
 import sdeid
 from sdeid.data.reading import read
 from sdeid.models.printing import constants, equations
 from sdeid.optim.subsets import best_subset
+from sdeid.statespace.discretisation import Discretisation
+from sdeid.statespace.likelihood import Likelihood
 
 LINE = np.linspace(-1.2, 1.2, 7)[:, None]
 
@@ -71,7 +69,7 @@ def test_an_ornstein_uhlenbeck_fit_is_the_exact_maximum_likelihood_with_its_exac
 def test_passes_over_samples_end_where_passes_over_all_the_rows_do(monkeypatch):
     _, table, _ = recorded("well_coarse", tracks=200)
     sampled = terms(sdeid.fit(table))
-    monkeypatch.setattr("sdeid.learners.transition.passes.MANY_WINDOWS", 10**9)
+    monkeypatch.setattr("sdeid.learners.transition.objective.MANY_WINDOWS", 10**9)
     whole = terms(sdeid.fit(table))
     assert set(sampled) == set(whole)
     for key, found in whole.items():
@@ -165,17 +163,13 @@ def test_the_subset_search_finds_what_trying_every_subset_finds(seed):
 def test_the_information_of_a_sample_holds_for_terms_felt_only_in_the_tails(monkeypatch):
     _, table, _ = recorded("ou", tracks=20, points=2000)
     sde = sdeid.fit(table, drift="a*x + b*x**7 + c*x**8 + d*x**9 + e*x**10")
-    tracks = read(table).tracks
-    estimate, usual = (
-        Estimate(sde, Instrument(torch.zeros(1).double(), 0.0)),
-        tracks.changes().var(1),
-    )
+    likelihood = Likelihood.of(read(table).tracks, sde.state_space)
 
     def information():
-        return Likelihood(tracks, estimate, usual).at(estimate, Resolution(usual)).local.curvature
+        return likelihood.at(sde.state_space, Discretisation()).quadratic.curvature
 
     whole = information()
-    monkeypatch.setattr("sdeid.learners.transition.likelihood.CURVATURE_WORK", 1)
+    monkeypatch.setattr("sdeid.statespace.likelihood.INFORMATION_WORK", 1)
     sampled = information()
     assert not sampled.equal(whole)
     assert scipy.linalg.eigvalsh(sampled, whole) == pytest.approx(1, abs=0.1)

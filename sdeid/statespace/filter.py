@@ -153,10 +153,14 @@ class Step:
         return torch.cat([states, blurred * (ahead / exposed * self.followed)])
 
     @functools.cached_property
+    def stiffness(self) -> Tensor:
+        """About how many of the flow's time scales each interval lasts."""
+        return stiffness(self.end.integrated_jacobian[: len(self.mean)])
+
+    @functools.cached_property
     def _capped_jacobian(self) -> tuple[Tensor, float]:
         """∫ A dt, capped so that no extreme interval swamps the rest; and its largest size."""
-        jacobian = self.end.integrated_jacobian[: len(self.mean)]
-        size = stiffness(jacobian)
+        jacobian, size = self.end.integrated_jacobian[: len(self.mean)], self.stiffness
         largest = float(size.nan_to_num(0).max())
         if largest < FASTEST:
             return jacobian, largest

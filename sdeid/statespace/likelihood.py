@@ -43,6 +43,7 @@ class Evaluation:
     misfit: float  # the whitened innovations' mean square
     variances: Tensor  # (recorded,): the usual variance of an innovation
     strayed: float  # the share of the rows whose prediction ran off
+    stiff: float  # the share of the rows over which a state forgot its past
     probes: Probes
 
     @functools.cached_property
@@ -154,6 +155,7 @@ class Likelihood:
             misfit=float(first.mean()),
             variances=total.variances,
             strayed=float(total.strayed) / self.count,
+            stiff=float(total.stiff) / self.count,
             probes=self._probes(total),
         )
 

@@ -97,8 +97,14 @@ class Residuals:
     def gains(self, features: Tensor, known: Tensor, row: int) -> Tensor:
         """What each of the features, (k, n), would add to the log-likelihood as a term of one
         coefficient, beside the `known` ones."""
+        scores = self._scores(features, known, row)
+        return scores.sum(1).square() / (2 * scores.square().sum(1) + 1e-300)
+
+    def joint_gain(self, features: Tensor, known: Tensor, row: int) -> float:
+        """The same for all the features together."""
+        scores = self._scores(features, known, row)
+        return float(scores.sum(1) @ inverse(scores @ scores.T) @ scores.sum(1)) / 2
+
+    def _scores(self, features: Tensor, known: Tensor, row: int) -> Tensor:
         new, old = features * self.leverage[row], known * self.leverage[row]
-        new = new - new @ old.T @ inverse(old @ old.T) @ old
-        squares = new.square()
-        variances = (squares @ self.values[row].square()).maximum(squares.sum(1))
-        return (new @ self.values[row]).square() / (2 * variances + 1e-300)
+        return (new - new @ old.T @ inverse(old @ old.T) @ old) * self.values[row]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sdeid.sde.matrices import congruence, lower_triangle, product
+from sdeid.statespace.discretisation import FASTEST
 from sdeid.statespace.filter import Filter, Step
 from sdeid.statespace.sensitivity import Pair, Sensitivity
 from sdeid.statespace.windows import Windows, scattered
@@ -30,6 +31,7 @@ class Sums(NamedTuple):
     sizes: Tensor  # (2, recorded): Σ 1 and Σ |v|
     loss: Tensor
     strayed: Tensor  # the rows whose prediction ran off
+    stiff: Tensor  # the rows over which a state forgot its past
     probes: list[Tensor]  # of the kept intervals: their first points, with their durations below
 
     @property
@@ -50,7 +52,7 @@ class Summer:
         theta = model.theta()
         size, square = len(theta), (len(theta) if self.responds else 0,) * 2
         shapes = (2, size), (2, *square), square, (recorded * (recorded + 3) // 2,), (2, recorded)
-        sums = Sums._make([*map(theta.new_zeros, (*shapes, (), ())), []])
+        sums = Sums._make([*map(theta.new_zeros, (*shapes, (), (), ())), []])
         sensitivity, neighbours = Sensitivity(self.filter), list(self._neighbours(windows))
         # A variance's residual varies twice as much as a covariance's.
         halves = lower_triangle(1 - torch.eye(recorded).to(theta) / 2).sqrt()[:, None]
@@ -71,6 +73,7 @@ class Summer:
             sums.sizes.add_(torch.stack([present, sizes]).sum(2))
             sums.loss.add_(step.negative_log_likelihood().sum())
             sums.strayed.add_((step.scored & ~step.followed & (step.duration > 0)).sum())
+            sums.stiff.add_((step.counted & (step.stiffness > FASTEST * len(step.mean) ** 0.5)).sum())
             kept = (step.counted & scattered(step.rows, self.probed)).nonzero()[:, 0]
             parts = step.mean, step.inputs, step.duration[None]
             sums.probes.append(torch.cat([values[:, kept] for values in parts]))

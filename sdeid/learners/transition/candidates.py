@@ -16,6 +16,7 @@ from sdeid.statespace.observation import MeasurementNoise, MotionBlur, Observati
 
 BLUR = (0.25, 0.0)  # the correlations that blur alone can give, at lags 1 and 2
 BEYOND_BLUR = 0.075  # the excess over those that is a sign of inertia
+HEAVY_TAILS = 2.0  # the variance of a squared innovation, over a normal one's
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,9 @@ def motion_blur(fit: Fit, now: Specification) -> Iterator[Proposal]:
         return
     size, z = fit.innovations.lag_one_correlation()
     gains = (z * (BLUR[0] / size).clamp_max(1)).square() / 2
-    shown = (z > 0) & (gains > PART) & fit.innovations.noisy()
+    # In data that are far from a diffusion anyway, a faint correlation is no sign of blur.
+    least = BEYOND_BLUR if fit.point.dispersions[1] > HEAVY_TAILS else 0
+    shown = (size > least) & (gains > PART) & fit.innovations.noisy()
     if not shown.any():
         return
     step, observation = float(fit.tracks.steps.median()), now.observation

@@ -11,7 +11,11 @@ from sdeid.data.angles import STANDARD_TURNS
 from sdeid.learners.transition.candidates import Proposal, Specification
 from sdeid.learners.transition.fit import Fit
 from sdeid.learners.transition.penalty import PART, PART_LEVEL
+from sdeid.models.fitted import FittedSDE
+from sdeid.models.formula import Formula
 from sdeid.models.sparse import round_centre
+from sdeid.models.terms import Terms
+from sdeid.sde import formulas
 from sdeid.sde.clock import calendar_periods
 from sdeid.sde.structure import TIME, Structure
 from sdeid.statespace.periodogram import MOST_HARMONICS, strongest_period
@@ -19,32 +23,31 @@ from sdeid.statespace.periodogram import MOST_HARMONICS, strongest_period
 MOST_PERIODS = 3
 STATE_BINS = 2048
 AGREEMENT = 4.0  # standard errors, within which a period is taken for a standard one
-BACKGROUND = range(
-    4, 20
-)  # half cycles over the recording, whose power shows how the process wanders
-MEDIAN_GAIN = 0.2275  # of an idle parameter
+FASTER = range(4, 20)  # half cycles over the recording, in changes that a cubic cannot follow
+UNEXPLAINED = 0.05  # of a trend's gain: what those may gain beside it, beyond twice that of chance
 
 
 def trend(fit: Fit, now: Specification) -> Iterator[Proposal]:
     """Powers of the time, alone or times the state, in each drift and each variance.
 
-    A process that merely wanders has as much power in faster changes, so the gain is measured
-    against theirs.
+    A process that wanders or switches changes with time too, but faster changes then explain much
+    that the powers do not. That is no trend.
     """
     if (now.structure.timed and now.structure.trend) or _names_time(now.structure):
         return
-    residuals, gains = fit.residuals, []
-    time, d = _standardised(residuals.clock), residuals.states
+    residuals, promise = fit.residuals, 0.0
+    time, cost = _standardised(residuals.clock), PART + math.log(fit.point.count) / 2
     shares = (time - time.min()) / (time.max() - time.min() + 1e-300)
-    faster = (math.pi * shares.new_tensor(BACKGROUND)[:, None] * shares).cos()
     for k, row in enumerate(fit.model.sde.reported_rows):
-        x = _standardised(residuals.points[residuals.structure.unknown[k % d]])
+        x = _standardised(residuals.points[residuals.structure.unknown[k % residuals.states]])
         known = torch.stack([torch.ones_like(x), x, x * x, x * x * x])
-        features = torch.stack([time, time * time, time * time * time, time * x])
-        own, others = residuals.gains(torch.cat([features, faster]), known, row).tensor_split([4])
-        gains.append(own.max() / (others.median() / MEDIAN_GAIN).clamp_min(1))
-    cost = PART + math.log(fit.point.count) / 2
-    promise = float((torch.stack(gains) - cost).clamp_min(0).sum())
+        powers = torch.stack([time, time * time, time * time * time, time * x])
+        gains = residuals.gains(powers, known, row)
+        if gains.max() > cost:
+            waves = (math.pi * shares.new_tensor(FASTER)[:, None] * shares).cos()
+            rest = residuals.joint_gain(waves, torch.cat([known, powers]), row) - len(FASTER)
+            if rest < UNEXPLAINED * residuals.joint_gain(powers, known, row):
+                promise += float(gains.max()) - cost
     structure = replace(now.structure, timed=True, trend=True)
     yield Proposal("trend", promise, replace(now, structure=structure))
 
@@ -184,3 +187,15 @@ def _rounded(period: float, error: float, standard: tuple[float, ...]) -> float:
     """A standard period if that agrees, and else to a tenth of the error."""
     digits = 1 - math.floor(math.log10(min(error, period / 10)))
     return next((p for p in standard if _divides(period, p, error, 1)), round(period, digits))
+
+
+def without_idle_time(sde: FittedSDE) -> FittedSDE:
+    """The pilot fit may depend on the time where the formulas that were asked for do not."""
+    functions = [f for f in sde.functions() if isinstance(f, Terms | Formula)]
+    texts = (text for f in functions for text in (f.library if isinstance(f, Terms) else f.texts))
+    if len(functions) < len(sde.functions()) or TIME in formulas.NAME.findall(" ".join(texts)):
+        return sde
+    structure = replace(sde.structure, timed=False, forcing=(), epoch=0.0, trend=True)
+    names, box = structure.variables, sde.box[:, : len(structure.variables)]
+    plain = sde.with_functions([replace(f, variables=names, box=box.to(f.box)) for f in functions])
+    return replace(plain, structure=structure, box=box, posterior=sde.posterior)

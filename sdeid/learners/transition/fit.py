@@ -27,7 +27,7 @@ from sdeid.optim.levenberg_marquardt import (
     leftover,
     newton_step,
 )
-from sdeid.statespace.discretisation import TOLERANCE, Discretisation
+from sdeid.statespace.discretisation import FASTEST, TOLERANCE, Discretisation
 from sdeid.statespace.innovations import Innovations
 from sdeid.statespace.likelihood import Evaluation, Likelihood
 from sdeid.statespace.model import StateSpaceModel
@@ -110,9 +110,11 @@ class Fit:
 
     @functools.cached_property
     def model(self) -> StateSpaceModel:
-        """If the step that remains is too long to take unchecked, the model stays at the point."""
+        """The model stays at the point if the step is too long to take unchecked, or if the rate is
+        so fast that the likelihood is nearly flat in it."""
         model = self.prior.model
-        return model.with_theta(model.theta() + self.step) if self.converged else model
+        checked = self.converged and self.point.discretisation.rate < FASTEST / 2
+        return model.with_theta(model.theta() + self.step) if checked else model
 
     @functools.cached_property
     def criterion(self) -> float:
@@ -207,7 +209,7 @@ class Fit:
             if z is objective.start:
                 break
             point = objective.evaluation(z)
-            if fit.remaining > max(FAR * point.count, 10 * enough):
+            if fit.remaining > max(FAR * point.count, 10 * enough) or point.discretisation.rate > 2:
                 point = replace(
                     point, discretisation=replace(point.discretisation, tolerance=math.inf)
                 )

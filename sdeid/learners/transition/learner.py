@@ -188,11 +188,13 @@ def _progress(point: Evaluation) -> Progress:
 def _finished(choice: Choice, given: Structure, trials: tuple[Trial, ...]) -> Progress:
     fit = choice.fit
     model, covariance = fit.model.pruned(), intervals.covariance(fit)
-    sde, size = model.sde, len(model.sde.theta())
+    size = len(model.sde.theta())
+    sde = replace(model.sde, posterior=covariance[:size, :size].cpu())
+    sde = sde if given.timed else cycles.without_idle_time(sde)
     estimate = Estimate(
         observation=model.observation,
         observation_errors=tuple(covariance.diagonal()[size:].sqrt().tolist()),
-        period_errors=cycles.period_errors(fit, given),
+        period_errors=cycles.period_errors(fit, given) if sde.structure.timed else (),
         order=choice.given.order,
         converged=fit.converged,
         confined=not choice.explodes,
@@ -201,9 +203,9 @@ def _finished(choice: Choice, given: Structure, trials: tuple[Trial, ...]) -> Pr
         trials=trials,
         term_trials=choice.trials,
     )
-    centres, misses, errors, _ = cells(fit.innovations, sde.structure)
+    centres, misses, errors, _ = cells(fit.innovations, model.sde.structure)
+    centres = centres[: len(sde.structure.variables)]
     residuals = Residuals(centres, misses[sde.reported_rows], errors[sde.reported_rows])
-    sde = replace(sde, posterior=covariance[:size, :size].cpu())
     return _progress(fit.point)._replace(
         stage="final", model=sde, residuals=residuals, estimate=estimate
     )

@@ -121,6 +121,8 @@ class QuasiLikelihood(Objective):
         slack = SLACK * point.count + 20 * dispersion
         if not (point.finite and point.loss < self._lowest + slack):
             return math.inf
+        if point.stiff > max(0.5, current.stiff):  # the data only bound so fast a rate from below
+            return math.inf
         integral = float((self._local.gradient + self.gradient(theta)) @ (theta - z)) / 2
         return self._local.loss + min(integral, (point.loss - current.loss + slack) / dispersion)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sdeid.learners.transition.fit import Fit
+from sdeid.learners.transition.objective import SLACK
 from sdeid.learners.transition.penalty import linear_term, parameter_penalties
 from sdeid.models.printing import labelled
 from sdeid.models.sparse import degrees
@@ -134,8 +135,14 @@ def _with_terms(fit: Fit, subset: Tensor) -> Candidate[Fit] | None:
             words = [f"+{term}" for term in compress(terms.library, (now & ~was).tolist())]
             words += [f"−{term}" for term in compress(terms.library, (was & ~now).tolist())]
             changes += [f"{labels[0]}: {', '.join(words)}"] if words else []
-    enough = LOOSE * promise
-    return Candidate("; ".join(changes), promise, lambda: fit.moved_to(new, enough).solved(enough))
+
+    def fitted() -> Fit:
+        trial = fit.moved_to(new, LOOSE * promise)
+        # Where the quadratic was that wrong, the candidate has lost already.
+        lost = trial.point.loss > fit.point.loss + promise + trial.likelihood.count * SLACK
+        return trial if lost else trial.solved(LOOSE * promise)
+
+    return Candidate("; ".join(changes), promise, fitted)
 
 
 def _enlarged(fit: Fit) -> Candidate[Fit] | None:
