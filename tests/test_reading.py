@@ -32,7 +32,9 @@ def walk(*shape, seed=0):
 
 
 def same(first, second):
-    torch.testing.assert_close(vars(first.tracks), vars(second.tracks), equal_nan=True)
+    for name in ("times", "states", "inputs", "first"):
+        values = getattr(first.tracks, name), getattr(second.tracks, name)
+        torch.testing.assert_close(*values, rtol=1e-12, atol=1e-20, equal_nan=True)
 
 
 def noted(recording, words):
@@ -129,10 +131,11 @@ def test_a_title_is_not_a_header(saved, above):
     assert recording.states == ("x", "y")
 
 
-def test_blocks_join_up(saved, monkeypatch):
+def test_chunks_join_up(saved, monkeypatch):
     rows = [f"{k / 4},{x}" for k, x in enumerate(walk(3000))]
     rows[2000:2000] = ["", "# refocused"]
     whole = read(saved(["t,x", *rows]))
+    monkeypatch.setattr(text, "_CHUNK", 1000)
     monkeypatch.setattr(text, "_BLOCK", 1000)
     same(read(saved(["t,x", *rows])), whole)
     rows[2500] = "624.5,oops"
@@ -268,14 +271,34 @@ def test_nothing_is_unpickled_or_unpacked_without_limit(tmp_path, monkeypatch):
         read(tmp_path / "zeros.npz", dt=1)
 
 
-@QUICK
-@given(st.lists(st.sampled_from([*'0123,,;. \t\n\n\n"#-ex/:', "NaN", "1.5\n" * 9, "1,2\n" * 9])))
-def test_any_text_is_read_or_refused(saved, pieces):
-    try:
-        tracks = read(saved(["".join(pieces)]), dt=1).tracks
-    except SdeidError:
-        return
-    assert (tracks.steps > 0).all()
+def test_a_slip_anywhere_is_refused_or_spoils_only_its_row(saved):
+    values, outcomes = walk(40).tolist(), []
+
+    @settings(QUICK, max_examples=120)
+    @given(
+        sep=st.sampled_from(",; \t"),
+        row=st.integers(0, 39),
+        place=st.integers(0, 12),
+        slip=st.lists(st.sampled_from([*'03,;. \t\n"#-ex/:', "NaN"]), min_size=1, max_size=3),
+    )
+    def check(sep, row, place, slip):
+        lines = [f"{k / 2}{sep}{x}" for k, x in enumerate(values)]
+        lines[row] = lines[row][:place] + "".join(slip) + lines[row][place:]
+        try:
+            tracks = read(saved([f"t{sep}x", *lines])).tracks
+        except SdeidError:
+            outcomes.append("refused")
+            return
+        outcomes.append("read")
+        found = set(
+            zip((tracks.origin + tracks.times).tolist(), tracks.states[0].tolist(), strict=True)
+        )
+        assert (tracks.steps > 0).all()
+        # A time that leaps ahead may leave its neighbour in a track of a single row.
+        assert found >= {(k / 2, x) for k, x in enumerate(values) if abs(k - row) > 1}
+
+    check()
+    assert min(outcomes.count("read"), outcomes.count("refused")) > 15
 
 
 @pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public recordings are absent")

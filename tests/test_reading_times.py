@@ -158,3 +158,80 @@ def test_interleaved_tracks_are_not_taken_for_rounded_stamps(timed):
     with pytest.raises(SdeidError, match=r"columns\.track="):
         read(pd.DataFrame({"t": times, "x": positions}))
     assert read(pd.DataFrame({"t": times, "x": positions, "fish": [3, 8] * 40})).tracks.starts == 2
+
+
+def clock(recording):
+    return recording.tracks.origin + recording.tracks.times.numpy()
+
+
+def test_times_are_on_the_files_own_clock(timed):
+    ticks = np.arange(40, 80)
+    assert clock(timed(ticks / 4)).tolist() == list(ticks / 4)
+    assert clock(timed(ticks / 4, dt=0.25)).tolist() == list(ticks / 4)
+    assert clock(timed(ticks, "frame", dt=0.5)).tolist() == list(ticks / 2)
+    assert clock(timed(pd.to_datetime(ticks, unit="D"))).tolist() == list(ticks)
+    assert clock(timed(pd.to_datetime(ticks, unit="s"))).tolist() == list(ticks)
+    assert clock(read(np.r_[np.nan, np.sin(ticks)], dt=2)).tolist() == list(range(2, 82, 2))
+
+
+def test_minutes_and_seconds(timed):
+    seconds = np.arange(3000, 4200, 10)
+    stamps = [f"{k // 60}:{k % 60:02}" for k in seconds]
+    with pytest.raises(SdeidError, match=r"'50:00'.*line 2.*minutes and seconds, or hours"):
+        timed(stamps)
+    assert clock(timed(stamps, "time (mm:ss)")).tolist() == list(seconds)
+    assert clock(timed(stamps, "time (hh:mm)")).tolist() == list(60 * seconds)
+    assert set(steps(timed(stamps, dt=3))) == {3}
+    # A spreadsheet drops the hours, and a stopwatch adds them when it needs them.
+    assert clock(timed([f"{k // 60 % 60:02}:{k % 60:02}.0" for k in seconds])).tolist() == list(
+        seconds
+    )
+    stamps[60:] = [f"1:{k // 60 - 60:02}:{k % 60:02}" for k in seconds[60:]]
+    assert clock(timed(stamps)).tolist() == list(seconds)
+
+
+def test_a_date_with_a_time_of_day():
+    moments = pd.date_range("2024-01-13 23:00", periods=40, freq="5min")
+    table = pd.DataFrame({"Date": moments.strftime("%d/%m/%Y"), "Time": moments.strftime("%H:%M")})
+    recording = read(table.assign(x=np.sin(np.arange(40))))
+    assert clock(recording).tolist() == [moment.timestamp() for moment in moments]
+
+
+@pytest.mark.parametrize(
+    ("start", "step", "form"),
+    [
+        ("1500-01-01", 3000, "%Y-%m-%d"),
+        ("1500-01-01", 3000, "%d/%m/%Y"),
+        ("1962-01-15", 100, "%m/%d/%y"),
+        ("1950-01-15", 300, "%d-%b-%y"),
+        ("1941-01-15", 30, "%d.%m.%y"),
+    ],
+)
+def test_dates_over_centuries_and_with_short_years(timed, start, step, form):
+    days = np.datetime64(start) + step * np.arange(80)
+    assert clock(timed([day.strftime(form) for day in days.tolist()])).tolist() == list(
+        days.astype(int)
+    )
+
+
+def test_a_short_year_may_come_first(timed):
+    with pytest.raises(SdeidError, match="the day or the year"):
+        timed(pd.date_range("2024-01-01", periods=50).strftime("%y-%m-%d"))
+
+
+@pytest.mark.parametrize("day", ["2023-03-25", "2023-10-28"])
+@pytest.mark.parametrize("minutes", [10, 60])
+@pytest.mark.parametrize("rows", [slice(None), slice(None, None, -1)])
+def test_local_times_across_a_change_of_daylight_saving(timed, day, minutes, rows):
+    moments = pd.date_range(f"{day} 20:00", periods=90, freq=f"{minutes}min", tz="Europe/Berlin")
+    expected, local = [moment.timestamp() for moment in moments], moments.tz_localize(None)
+    assert clock(timed(moments, rows=rows)).tolist() == expected
+    assert clock(timed(local, rows=rows, timezone="Europe/Berlin")).tolist() == expected
+    with pytest.raises(SdeidError, match=r"daylight saving.*timezone="):
+        timed(local, rows=rows)
+
+
+@pytest.mark.parametrize(("step", "digits"), [(0.02, 4), (1 / 30, 4), (0.25, 3), (0.004, 3)])
+def test_stamps_of_a_few_significant_digits(timed, step, digits):
+    times = np.arange(8000) * step
+    assert clock(timed([f"{t:.{digits}g}" for t in times])) == pytest.approx(times, abs=step / 100)

@@ -1,17 +1,20 @@
-"""Turn arrays, lists of arrays, data frames and Arrow tables into tables."""
+"""Turn arrays, lists and mappings of them, data frames and xarray objects into tables."""
 
+import math
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
+import pandas as pd
 import torch
 
-from sdeid.data.reading import cells, headings, limits
-from sdeid.data.reading.table import Column, Table
+from sdeid.data.reading import cells, header, headings, limits
+from sdeid.data.reading.table import PART, Table, labelled, no_rows
 from sdeid.errors import SdeidError
 
+_STATE_DIMENSION = r"(space|state|variable|component|coord|coordinate|axis|channel|dim|xyz?)s?"
 
-def as_array(source: Any, name: str) -> np.ndarray:
+
+def _as_numbers(source: Any, name: str) -> np.ndarray:
     if isinstance(source, torch.Tensor):
         source = source.detach().cpu()
         source = source if source.is_complex() else source.double()
@@ -30,146 +33,128 @@ def as_array(source: Any, name: str) -> np.ndarray:
 
 
 def from_array(source: Any, name: str) -> Table:
-    if fields := getattr(getattr(source, "dtype", None), "names", None):
-        return from_named({field: source[field].ravel() for field in fields}, name)
-    array = as_array(source, name)
+    if getattr(getattr(source, "dtype", None), "names", None):
+        return from_frame(pd.DataFrame(source.ravel()), name)
+    array = _as_numbers(source, name)
     if array.ndim not in (1, 2, 3) or not array.size:
         raise SdeidError(
             f"{name} has the shape {array.shape}. Give (n,), (n, states) or (tracks, n, states)."
         )
-    if array.ndim == 3:
-        return _stacked(array.reshape(-1, array.shape[2]), [array.shape[1]] * len(array), name)
-    return Table(name, _columns(array, name), lambda row: f"row {row} of {name}")
+    rows = array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1)
+    limits.require_shape(len(rows), rows.shape[1], name)
+    table = Table(name, labelled(pd.DataFrame(rows, copy=False), [""] * rows.shape[1]))
+    return _in_tracks(table, range(len(array)), array.shape[1]) if array.ndim == 3 else table
 
 
-def from_tracks(tracks: list[Any], name: str) -> Table:
-    arrays = [np.atleast_1d(as_array(track, name)) for track in tracks]
-    arrays = [array[:, None] if array.ndim == 1 else array for array in arrays]
-    for k, array in enumerate(arrays):
-        if array.ndim > 2 or array.shape[1:] != arrays[0].shape[1:]:
+def _in_tracks(table: Table, ids: Any, lengths: Any) -> Table:
+    table.frame[PART] = pd.Categorical(list(map(str, ids))).repeat(lengths)
+    return table
+
+
+def from_tracks(tracks: dict[Any, Any], name: str) -> Table:
+    arrays = {key: np.c_[_as_numbers(track, name)] for key, track in tracks.items()}
+    for key, array in arrays.items():
+        if array.ndim > 2 or array.shape[1] != next(iter(arrays.values())).shape[1]:
             raise SdeidError(
-                f"Track {k} of {name} has the shape {array.shape}. "
+                f"Track {key} of {name} has the shape {array.shape}. "
                 "Give each track as (n,) or (n, states), with the same states."
             )
-    return _stacked(np.concatenate(arrays), [len(array) for array in arrays], name)
-
-
-def _stacked(rows: np.ndarray, lengths: list[int], name: str) -> Table:
-    starts = np.cumsum([0, *lengths[:-1]])
-
-    def place(row: int) -> str:
-        track = np.searchsorted(starts, row, "right") - 1
-        return f"row {row - starts[track]} of track {track} of {name}"
-
-    return Table(name, _columns(rows, name), place, joins=starts[1:], layout="long")
-
-
-def _columns(array: np.ndarray, name: str) -> list[Column]:
-    array = array[:, None] if array.ndim == 1 else array
-    limits.require_shape(len(array), array.shape[1], name)
-    return [Column("", k, values) for k, values in enumerate(array.T)]
+    table = from_array(np.concatenate(list(arrays.values())), name)
+    return _in_tracks(table, arrays, list(map(len, arrays.values())))
 
 
 def from_frame(frame: Any, name: str) -> Table:
-    import pandas as pd
-
     frame = frame.to_frame(frame.name or "") if isinstance(frame, pd.Series) else frame
-    is_numbered = list(frame.columns) == list(range(frame.shape[1]))
-    named = [("" if is_numbered else str(key), values) for key, values in frame.items()]
+    limits.require_shape(len(frame), len(frame.columns), name)
+    names = [str(key) for key in frame.columns]
+    if isinstance(frame.columns, pd.MultiIndex):
+        levels = zip(frame.columns.names, *frame.columns, strict=True)
+        names = header.combined([list(map(str, level)) for level in levels])[1:]
+    elif list(frame.columns) == list(range(len(names))):
+        names = [""] * len(names)
+    columns = [values.array for _, values in frame.items()]
     # The index comes last, so that the columns keep their numbers.
     for level, key in enumerate(frame.index.names):
         index = frame.index.get_level_values(level)
-        index = index.to_timestamp() if isinstance(index, pd.PeriodIndex) else index
-        if key is None and index.dtype.kind in "mM":
-            named.append(("time", index))
-        elif key is not None and key not in frame.columns:
-            named.append((str(key), index))
-        elif key is None and not index.equals(pd.RangeIndex(len(frame))):
-            named.append(("index" if level == frame.index.nlevels - 1 else "track", index))
-    return from_named(named, name)
+        if key is not None or not index.equals(pd.RangeIndex(len(frame))):
+            unnamed = "index" if level == frame.index.nlevels - 1 else "track"
+            names.append(unnamed if key is None else str(key))
+            columns.append(index.to_timestamp() if isinstance(index, pd.PeriodIndex) else index)
+    tidied = {k: cells.tidied(pd.Series(values, copy=False)) for k, values in enumerate(columns)}
+    return Table(name, labelled(pd.DataFrame(tidied, copy=False), names))
 
 
-def from_named(named: Any, name: str) -> Table:
-    """A table from a mapping of headings to columns, or from pairs of them."""
-    pairs = list(named.items() if isinstance(named, dict) else named)
-    if len({len(values) for _, values in pairs}) > 1:
-        raise SdeidError(f"The columns of {name} differ in length. Give each a value a row.")
-    limits.require_shape(len(pairs[0][1]) if pairs else 0, len(pairs), name)
-    columns = [
-        Column(str(key), k, _values(v, f"Column '{key}'")) for k, (key, v) in enumerate(pairs)
-    ]
-    for column in columns:
-        if column.heading.startswith("__index_level_"):
-            column.heading = "index"
-    return Table(name, columns, lambda row: f"row {row} of {name}")
-
-
-def _values(values: Any, name: str) -> Any:
-    if not isinstance(values, pa.Array | pa.ChunkedArray):
-        try:
-            values = pa.array(values, from_pandas=True)
-        except pa.ArrowException:
-            values = pa.array([str(value) for value in values])
-    if pa.types.is_dictionary(values.type):
-        values = values.cast(values.type.value_type)
-    kind = values.type
-    if pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_duration(kind):
-        return np.asarray(values)
-    if pa.types.is_integer(kind):
-        return cells.to_numpy(values, np.int64)
-    if pa.types.is_floating(kind) or pa.types.is_decimal(kind) or pa.types.is_boolean(kind):
-        return cells.to_numpy(values)
-    try:
-        return cells.to_numbers(values.cast(pa.string()))
-    except pa.ArrowException:
-        raise SdeidError(f"{name} holds {kind}. Give one number a cell.") from None
-
-
-def from_mapping(arrays: dict[str, Any], name: str) -> Table:
-    """Named arrays, as in an npz file: columns, or tracks with the times that they share."""
-    arrays = {str(key): np.asarray(array) for key, array in arrays.items()}
-    scalars = [key for key, array in arrays.items() if array.size == 1]
+def from_mapping(variables: dict[str, Any], name: str) -> Table:
+    """Named arrays, as in an npz file: columns, tracks, or tracks with the times they share."""
+    arrays = {str(key): np.asarray(array) for key, array in variables.items()}
+    scalars = [key for key, array in arrays.items() if array.size <= 1]
     arrays = {key: array for key, array in arrays.items() if key not in scalars}
-    if len(arrays) == 1 and all(a.ndim > 1 or key == "arr_0" for key, a in arrays.items()):
-        table = from_array(next(iter(arrays.values())), name)
+    key, only = next(iter(arrays.items())) if len(arrays) == 1 else ("", np.zeros(0))
+    if only.dtype == object and np.ndim(only.flat[0]):  # a cell array of MATLAB's
+        table = from_tracks(dict(enumerate(only.flat, start=1)), name)
+    elif only.ndim > 1 or only.dtype.names or key == "arr_0":
+        table = from_array(only, name)
     elif arrays and all(headings.means(key, rf"arr \d+|{headings.ONE_TRACK}") for key in arrays):
-        table = from_tracks(list(arrays.values()), name)
-    elif all(array.ndim == 1 for array in arrays.values()):
-        table = from_named(arrays, name)
+        table = from_tracks(arrays, name)
     else:
         table = _sharing_rows(arrays, name)
-    table.notes += [f"Ignored the single values {', '.join(scalars)}."] * bool(scalars)
+    if scalars:
+        table.notes.append(f"Left out the single values {', '.join(scalars)}.")
     return table
 
 
 def _sharing_rows(arrays: dict[str, np.ndarray], name: str) -> Table:
     """Arrays of (n,), (n, d), (tracks, n) or (tracks, n, d), of which the first kind tells n."""
-    shapes = ", ".join(f"{key} {array.shape}" for key, array in list(arrays.items())[:8])
-    misfit = SdeidError(
-        f"Cannot line up the arrays of {name}: {shapes}. Save one array, or times as t (n,) "
-        "and states as (n, states) or (tracks, n, states)."
-    )
-    length = next((len(array) for array in arrays.values() if array.ndim == 1), None)
-    cubes = {}
-    for key, array in arrays.items():
-        if array.ndim < 3:
-            array = array.reshape(1, length, -1) if len(array) == length else array[..., None]
-        if array.ndim != 3 or array.shape[1] != length:
-            raise misfit
-        cubes[key] = array
-    tracks = max(map(len, cubes.values()))
-    if any(len(cube) not in (1, tracks) for cube in cubes.values()):
-        raise misfit
-    rows = max(cube.shape[1] for cube in cubes.values())
-    limits.require_shape(tracks * rows, sum(cube.shape[2] for cube in cubes.values()), name)
-    named = [
-        (
-            f"{key}{k + 1}" if cube.shape[2] > 1 else key,
-            np.tile(values.ravel(), tracks // len(cube)),
+    length = next((len(array) for array in arrays.values() if array.ndim == 1), 0)
+    cubes = {
+        key: a.reshape(1, length, -1) if a.ndim < 3 and len(a) == length else np.atleast_3d(a)
+        for key, a in arrays.items()
+    }
+    tracks = max(map(len, cubes.values()), default=1)
+    if not cubes or any(
+        c.shape[:-1] not in ((1, length), (tracks, length)) for c in cubes.values()
+    ):
+        shapes = ", ".join(f"{key} {array.shape}" for key, array in list(arrays.items())[:8])
+        raise SdeidError(
+            f"Cannot line up the arrays of {name}: {shapes or 'none'}. Save one array, or times "
+            "as t (n,) and states as (n, states) or (tracks, n, states)."
         )
+    limits.require_shape(tracks * length, sum(cube.shape[2] for cube in cubes.values()), name)
+    columns = {
+        f"{key}{k + 1}" if cube.shape[2] > 1 else key: np.resize(values, tracks * length)
         for key, cube in cubes.items()
         for k, values in enumerate(np.moveaxis(cube, 2, 0))
-    ]
-    table = from_named(named, name)
-    table.joins = rows * np.arange(1, tracks)
-    return table
+    }
+    table = from_frame(pd.DataFrame(columns), name)
+    return _in_tracks(table, range(tracks), length) if tracks > 1 else table
+
+
+def from_xarray(data: Any, name: str) -> Table:
+    """Rows run along the time. Any other dimension numbers the tracks, unless it names states."""
+    if not hasattr(data, "data_vars"):
+        if all(headings.means(str(dim), r"dim \d") for dim in data.dims):
+            return from_array(data.values, name)
+        data = data.to_dataset(name=data.name or "")
+    if not (sizes := dict(data.sizes)):
+        raise no_rows(name)
+    limits.require_shape(math.prod(sizes.values()), len(data.variables), name)
+    rows = f"{headings.TIME}|{headings.COUNTER}|obs"
+    along = max(sizes, key=lambda dim: (headings.means(str(dim), rows), sizes[dim]))
+    for dim in [dim for dim in sizes if dim != along]:
+        labels = list(map(str, data[dim].values))
+        if headings.means(str(dim), _STATE_DIMENSION) or set(labels) <= set("xyz"):
+            for key in [key for key in data.data_vars if dim in data[key].dims]:
+                stem = f"{key} " if len(data.data_vars) > 1 or labels[0].isdecimal() else ""
+                split = {
+                    (stem + n).strip(): data[key].isel({dim: k}, drop=True)
+                    for k, n in enumerate(labels)
+                }
+                data = data.drop_vars(key).assign(split)
+            data = data.drop_dims(dim, errors="ignore")
+    across = [dim for dim in data.sizes if dim != along]
+    frame = data.to_dataframe([*across, along])
+    ids = frame.index[:: sizes[along]].droplevel(along) if across else []
+    frame = frame.reset_index(across, drop=True) if across else frame
+    table = from_frame(frame if along in data.coords else frame.reset_index(drop=True), name)
+    names = [":".join(map(str, key)) if across[1:] else key for key in ids]
+    return _in_tracks(table, names, sizes[along]) if across else table

@@ -1,147 +1,87 @@
-"""Turn cells of text into numbers."""
+"""Numbers as people spell them, where pandas' parser has left them as text."""
 
-import contextlib
 import re
 from collections.abc import Iterable
-from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+import pandas as pd
 
-from sdeid.data.reading.table import Column, Table
-from sdeid.errors import SdeidError
-
-MISSING = r"(?i:|[-+]?nan|na|n/a|#n/a|<na>|nat|null|none|missing|[-–—.?]|--)"
-PLAIN = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:inf|infinity))"
-ERROR = r"#[A-Z/0]+[!?]"
+_WORDS = ["nan", "-nan", "na", "n/a", "#n/a", "<na>", "null", "none", "missing"]
+MISSING = {spell(word) for word in _WORDS for spell in (str.lower, str.upper, str.title)}
+MISSING |= {"", "NaN", "NaT", "-", "--", "–", "—", ".", "?"}
 _SPACERS = " '’\u00a0\u202f\u2009"
-_NUMBER = re.compile(rf"[-+−]?(?:[.,]?\d[\d.,{_SPACERS}]*(?:[eEdD][-+−]?\d+)?|(?i:inf|infinity))")
-_OTHER_MARK = {".": ",", ",": "."}
-
-
-def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
-
-
-def is_missing(cell: str) -> bool:
-    return bool(re.fullmatch(MISSING, cell))
-
-
-def _grouped(mark: str) -> str:
-    """The pattern of a number whose thousands are set apart, and whose decimals follow `mark`."""
-    return rf"^[-+−]?[1-9]\d{{0,2}}(?:[{_OTHER_MARK[mark]}{_SPACERS}]\d{{3}})+(?:[{mark}]\d*)?$"
+_PLAIN = r"[-+−]?(?:(?:\d+[.,]?\d*|[.,]\d+)(?:[eEdD][-+−]?\d+)?|(?i:inf|infinity))"
+# Numbers whose thousands are set apart, by their decimal mark.
+_GROUPED = {
+    mark: rf"[-+−]?[1-9]\d{{0,2}}(?:[{other}{_SPACERS}]\d{{3}})+(?:[{mark}]\d*)?"
+    for mark, other in (".,", ",.")
+}
+is_number = re.compile("|".join([_PLAIN, *_GROUPED.values()])).fullmatch
+is_padded = re.compile(r"0\d+").fullmatch  # as an id may be, which then stays text
+_MOST_CLASSES = 12
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
     """The mark that some cell proves to be the decimal one. 1,234 and 1.234 prove nothing."""
     for cell in filter(is_number, cells):
-        for mark, other in _OTHER_MARK.items():
-            if cell.count(mark) == 1 and not re.match(_grouped(other), cell):
+        for mark, other in (".,", ",."):
+            if cell.count(mark) == 1 and not re.fullmatch(_GROUPED[other], cell):
                 return mark
     return None
 
 
-def to_numpy(cells: Any, dtype: Any = np.float64) -> np.ndarray:
-    """An Arrow array's values, with NaN for nulls. Arrow's own conversion would import pandas."""
-    if isinstance(cells, pa.ChunkedArray):
-        cells = cells.combine_chunks()
-    cells = cells.cast(pa.from_numpy_dtype(dtype), safe=False)
-    if not len(cells):
-        return np.zeros(0, dtype)
-    values = np.frombuffer(cells.buffers()[1], dtype, cells.offset + len(cells))[cells.offset :]
-    if cells.null_count:
-        return np.where(to_numpy(cells.is_null(), np.uint8), np.nan, values)
-    return values
+def is_text(values: pd.Series) -> bool:
+    return values.dtype.kind == "O"
 
 
-def matches(cells: Any, pattern: str) -> np.ndarray:
-    """Whether each cell, or nothing in the place of a null, is all of the pattern."""
-    found = to_numpy(pc.match_substring_regex(cells, f"^(?:{pattern})$"), np.uint8)
-    return np.where(np.isnan(found), bool(re.fullmatch(pattern, "")), found == 1)
+def is_numeric(values: pd.Series) -> bool:
+    return values.dtype.kind in "fiu"
 
 
-def to_numbers(cells: Any, mark: str = ".") -> Any:
-    """A NumPy array if every cell is a number or missing, and otherwise the cells, tidied."""
-    head = [cell or "" for cell in cells[:5].to_pylist()]
-    # Beside decimal commas, a point may set thousands apart.
-    is_simple = mark == "." or not pc.any(pc.match_substring(cells, ".")).as_py()
-    if is_simple and all(is_number(cell) or is_missing(cell) for cell in head):
-        # Stamps in nanoseconds have more digits than a float holds.
-        is_long = all(cell.isdecimal() and len(cell) > 15 for cell in head)
-        plain = cells if mark == "." else pc.replace_substring(cells, mark, ".")
-        with contextlib.suppress(pa.ArrowInvalid):
-            return to_numpy(plain, np.int64 if is_long else np.float64)
-    cells = pc.utf8_trim_whitespace(cells)
-    plain = _respell(cells, mark)
-    is_plain = matches(plain, PLAIN)
-    if not (is_plain | matches(cells, MISSING)).all():
-        return cells
-    return to_numpy(pc.if_else(is_plain, plain, None))
-
-
-def _respell(cells: Any, mark: str) -> Any:
-    grouped = pc.match_substring_regex(cells, _grouped(mark))
-    if pc.any(grouped).as_py():
-        joined = pc.replace_substring_regex(cells, f"[{_OTHER_MARK[mark]}{_SPACERS}]", "")
-        cells = pc.if_else(grouped, joined, cells)
-    for written, meant in ((mark, "."), ("−", "-"), ("D+", "e+"), ("D-", "e-")):
-        cells = pc.replace_substring(cells, written, meant)
-    return cells
-
-
-def to_text(values: Any) -> Any:
-    if isinstance(values, np.ndarray):
-        return pa.array(values, from_pandas=True).cast(pa.string())
-    return values
-
-
-def join(pieces: list[Any]) -> Any:
-    """One column from its pieces: text if any of them is."""
-    if all(isinstance(piece, np.ndarray) for piece in pieces):
-        return np.concatenate(pieces)
-    texts = map(to_text, pieces)
-    return pa.chunked_array([c for text in texts for c in getattr(text, "chunks", [text])])
-
-
-def sample(column: Column) -> list[str]:
+def sample(values: pd.Series) -> list[str]:
     """Some of a text column's cells that are not missing, from all along it."""
-    rows = range(0, len(column.values), max(1, len(column.values) // 200))
-    cells = (column.values[row].as_py() or "" for row in rows)
-    return [cell for cell in cells if not is_missing(cell)]
+    some = values.iloc[:: max(1, len(values) // 200)].dropna().tolist() if is_text(values) else []
+    return [cell for cell in map(str, some) if cell not in MISSING]
 
 
-def holds_quantities(column: Column) -> bool:
-    """Whether a column is meant as numbers, even if text has strayed into it or trails them."""
-    if not column.is_text:
-        return column.is_numeric
-    cells = sample(column)
-    quantity = r"[-+−–(<>$€£ ]*[\d.,]*\d(?:[eE][-+]?\d+)?\)? ?[^\d\s]{0,4}"
-    return 5 * sum(bool(re.fullmatch(quantity, cell)) for cell in cells) > len(cells)
-
-
-def finite_numbers(column: Column, table: Table) -> np.ndarray:
-    """A column that must hold numbers, with NaN where they are missing."""
-    if column.is_text:
-        plain = _respell(column.values, decimal_mark(sample(column)) or ".")
-        row = int(np.argmin(matches(plain, PLAIN) | matches(column.values, MISSING)))
-        cell = column.values[row].as_py()
-    elif not column.is_numeric:
-        row, cell = 0, column.values[0]
-    elif np.isinf(column.values).any():
-        row = int(np.argmax(np.isinf(column.values)))
-        cell = column.values[row]
-    else:
-        return column.values
-    raise SdeidError(
-        f"'{str(cell)[:40]}' in {column}, {table.place(row)}, is not a finite number. "
-        "Correct or empty it, or choose other columns with columns.state=[...]."
+def to_numbers(text: pd.Series, mark: str = ".") -> tuple[pd.Series, pd.Series]:
+    """The numbers, and where a cell is neither a number nor missing."""
+    mark = decimal_mark(sample(text)) or mark
+    plain = text.mask(
+        text.str.fullmatch(_GROUPED[mark]), text.str.replace(rf"[^-+−\d{mark}]", "", regex=True)
     )
+    is_plain = plain.str.fullmatch(_PLAIN)
+    for written, meant in (",.", "−-", "De", "de"):
+        plain = plain.str.replace(written, meant)
+    return plain.where(is_plain).astype(float), ~(is_plain | text.isna() | text.isin(MISSING))
 
 
-def codes(column: Column) -> np.ndarray:
-    """A number for each distinct label in a column, and NaN where it is missing."""
-    if not column.is_text:
-        return column.values if column.is_numeric else column.values.view(np.int64)
-    numbers = to_numpy(pc.index_in(column.values, value_set=pc.unique(column.values)))
-    return np.where(matches(column.values, "|NaN|nan|None"), np.nan, numbers)
+def tidied(values: pd.Series, mark: str = ".") -> pd.Series:
+    """A column as numbers if all of it is, as dates or durations, or else as trimmed text."""
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        values = pd.Series(values.to_numpy(), values.index)
+    if values.dtype.kind in "fiub":  # whole numbers may be epoch stamps, with too many digits
+        return values.astype("int64" if values.dtype.kind == "i" and not values.hasnans else float)
+    if values.dtype.kind in "mM":
+        return values
+    text = values.astype("str").str.strip()
+    if not all(is_number(cell) and not is_padded(cell) for cell in sample(text)):
+        return text
+    numbers, is_stray = to_numbers(text, mark)
+    return text if is_stray.any() else numbers
+
+
+def as_text(values: pd.Series) -> pd.Series:
+    text = values.astype("str").fillna("").reset_index(drop=True)
+    return text.str.removesuffix(".0") if is_numeric(values) else text
+
+
+def holds_quantities(values: pd.Series) -> bool:
+    """Whether a column is meant as numbers, even if text has strayed into it or trails them."""
+    if not is_text(values):
+        return is_numeric(values)
+    some = sample(values)
+    quantity = r"[-+−–(<>$€£ ]*[\d.,]*\d(?:[eE][-+]?\d+)?\)? ?[^\d\s]{0,4}"
+    if 5 * sum(bool(re.fullmatch(quantity, cell)) for cell in some) <= len(some):
+        return False
+    # A few values that recur are classes, such as Argos's 3, 2, 1, A and B, or 1 mM and 5 mM.
+    return values.nunique() > _MOST_CLASSES or to_numbers(values)[1].sum() <= 1

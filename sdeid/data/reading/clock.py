@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sdeid.data.reading.ordering import Rows, changes, lengths_of
+from sdeid.data.reading.ordering import Rows, changes, lengths_of, may_divide, split_families
 from sdeid.data.reading.roles import Roles
 from sdeid.data.reading.rounding import even_clock, usual_step
 from sdeid.data.reading.stamps import Stamps
@@ -27,87 +27,80 @@ def interval(dt: Any) -> float | None:
     return float(dt)
 
 
-def set_times(rows: Rows, roles: Roles, dt: float | None, table: Table) -> None:
+def set_times(rows: Rows, roles: Roles, dt: float | None, table: Table) -> float:
+    """Return the time on the file's clock at which the rows' times are zero."""
     stamps = roles.stamps
     if dt is None and (stamps is None or stamps.is_counter):
-        if stamps is None:
-            cause, option = f"Found no times in {table.name}.", "columns.time="
-        else:
-            cause = f"In {table.name}, {stamps} counts rows in no unit of time."
-            option = f"columns.time={stamps.columns[0].key}"
+        cause, key = f"Found no times in {table.name}.", ""
+        if stamps:
+            cause, key = f"In {table.name}, {stamps} counts rows.", stamps.columns[0].key
         raise SdeidError(
-            f"{cause} Give the time between rows, as in dt=0.01, or name a time column: {option}"
+            f"{cause} Give the time between rows, as in dt=0.01, or name a time column: "
+            f"columns.time={key}"
         )
     if stamps is None:
-        assert dt is not None
         rows.times *= dt
-        table.notes.append(f"Time: dt = {dt:.6g} a row.")
-        return
-    if rows.first.all():
-        return
-    unit = f", in {stamps.unit}" * bool(stamps.unit)
-    table.notes.append(
-        f"Time: {stamps}{unit}."
-        if dt is None
-        else f"Time: dt = {dt:.6g}, in the order of {stamps}."
-    )
-    _refuse_interleaved(rows, roles, table)
+        table.notes.insert(0, f"Time: dt = {dt:.6g} a row.")
+        return 0.0
+    if dt is not None:
+        table.notes.insert(0, f"Time: dt = {dt:.6g}, in the order of {stamps}.")
+    else:
+        table.notes.insert(0, f"Time: {stamps}{f', in {stamps.unit}' if stamps.unit else ''}.")
+    _settle_repeats(rows, roles, table)
     moves = (np.diff(rows.times)[~rows.first[1:]] > 0).any()
     may_be_rounded = moves and not stamps.is_counter and not stamps.is_calendar
-    even = even_clock(rows.times, rows.first) if may_be_rounded else None
-    if even:
-        rows.times, step, resolution = even
-        if resolution > 1e-3 * step:
-            table.notes.append(
-                f"The stamps look rounded. Took the even clock with a step of "
-                f"{step:.6g} that they fit."
-            )
-    else:
-        _drop_repeats(rows, roles, table, may_remain=dt is not None and not stamps.is_counter)
-    if dt is not None:
-        _apply(dt, rows, stamps, table.notes)
+    if may_be_rounded and (even := even_clock(rows.times, rows.first, stamps.origin)):
+        if np.abs(even[0] - rows.times).max() > 1e-3 * even[1]:
+            table.notes.append(f"The stamps look rounded. Took even steps of {even[1]:.6g}.")
+        rows.times = even[0]
+    if len(repeats := _repeats(rows)) and (dt is None or stamps.is_counter):
+        remedy = "remove one." if stamps.is_counter else "give dt= for rounded stamps."
+        raise _repeated(roles, table.place(rows.index[repeats[0]]), remedy)
+    return stamps.origin if dt is None else _apply(dt, rows, stamps, table.notes)
 
 
-def _refuse_interleaved(rows: Rows, roles: Roles, table: Table) -> None:
-    """Rows that share a stamp are of different tracks if they lie further apart than stamps do."""
-    index = rows.index[:20_000]
-    _, sharing = lengths_of(changes(rows.times[: len(index)]) | rows.first[: len(index)])
-    lag = int(np.median(sharing))
-    for column in roles.states if 1 < lag < len(index) / 10 else []:
-        values = column.values[index]
-        near, far = (np.abs(np.nan_to_num(values[k:] - values[:-k])).mean() for k in (1, lag))
-        if near > 2 * far:
-            place = table.place(index[sharing[: np.argmax(sharing > 1)].sum() + 1])
-            raise _repeated(roles, place, "if not, remove the column and give dt=.")
+def _repeats(rows: Rows) -> np.ndarray:
+    return np.flatnonzero(~(rows.first | changes(rows.times)))
 
 
-def _drop_repeats(rows: Rows, roles: Roles, table: Table, may_remain: bool) -> None:
-    repeats = np.flatnonzero((np.diff(rows.times) == 0) & ~rows.first[1:]) + 1
-    if not len(repeats):
+def _settle_repeats(rows: Rows, roles: Roles, table: Table) -> None:
+    """Rows that share a stamp are copies, or different objects, or else the stamps are rounded."""
+    if not len(repeats := _repeats(rows)):
         return
-    here, above = rows.index[repeats], rows.index[repeats - 1]
-    is_copy = np.ones(len(repeats), bool)
-    for column in roles.states:
-        values = column.values
-        is_copy &= (values[here] == values[above]) | np.isnan(values[here])
-    if is_copy.all():
+    points = table.frame[roles.states].to_numpy()[rows.index]
+    here, beside = points[repeats], points[repeats - 1]
+    if ((here == beside) | np.isnan(here)).all():
         table.notes.append(f"Dropped {counted(len(repeats), 'row')} repeating the one before.")
-        rows.keep(~np.isin(np.arange(len(rows.index)), repeats))
-    elif not may_remain:
-        is_counter = roles.stamps and roles.stamps.is_counter
-        remedy = "if not, remove one." if is_counter else "if the stamps are rounded, give dt=."
-        raise _repeated(roles, table.place(here[np.argmin(is_copy)]), remedy)
+        rows.keep(~np.isin(np.arange(len(points)), repeats))
+        return
+    # Different objects lie further apart than one moves from stamp to stamp.
+    starts, sizes = lengths_of(rows.first | changes(rows.times))
+    earlier = points[(repeats - sizes.repeat(sizes)[repeats]).clip(0)]
+    apart, moved = (np.nansum(np.abs(here - other), axis=0) for other in (beside, earlier))
+    if may_divide(roles, table) or (len(repeats) > 10 and (apart > 2 * moved).any()):
+        place, before = table.place(rows.index[repeats[0]]), rows.first.sum()
+        fewest = np.minimum.reduceat(sizes, np.flatnonzero(rows.first[starts]))
+        if not roles.track or (fewest > 1).any():  # a family has one member at some time
+            raise _repeated(roles, place, "remove the column and give dt=.")
+        split_families(rows, np.nan_to_num(points))
+        table.notes.append(
+            f"Tracks divide, first at {place}. Ended each mother there and followed the daughters "
+            f"by their positions, which adds {counted(rows.first.sum() - before, 'track')}."
+        )
 
 
 def _repeated(roles: Roles, place: str, remedy: str) -> SdeidError:
     return SdeidError(
         f"The value in {roles.stamps} repeats at {place}. If the rows are of different tracks, "
-        f"name the column that tells them apart with columns.track=; {remedy}"
+        f"name the column that tells them apart with columns.track=; if not, {remedy}"
     )
 
 
-def _apply(dt: float, rows: Rows, stamps: Stamps, notes: list[str]) -> None:
-    """Make each usual step one dt. A gap keeps its multiple of dt, or else ends the track."""
+def _apply(dt: float, rows: Rows, stamps: Stamps, notes: list[str]) -> float:
+    """Make each usual step one dt, and return the origin in that unit.
+
+    A gap keeps its multiple of dt, or else ends the track.
+    """
     steps, inside = np.diff(rows.times), ~rows.first[1:]
     if not (steps[inside] > 0).any():
         steps, usual = np.ones(len(steps)), 1.0
@@ -115,7 +108,8 @@ def _apply(dt: float, rows: Rows, stamps: Stamps, notes: list[str]) -> None:
         usual = usual_step(steps[inside])
     if stamps.is_counter and inside.any():
         usual = float(steps[inside].min())
-        notes += [f"Took {usual:g} counts of {stamps} for one dt."] * (usual != 1)
+        if usual != 1:
+            notes.append(f"Took {usual:g} counts of {stamps} for one dt.")
     ratios = steps / usual
     multiples = ratios.round().clip(min=1)
     is_whole = np.abs(ratios - multiples) < 0.15
@@ -140,3 +134,4 @@ def _apply(dt: float, rows: Rows, stamps: Stamps, notes: list[str]) -> None:
         ticks + ((rows.times[starts] / usual).round() - ticks[starts]).repeat(lengths)
     )
     rows.first[1:] |= cuts
+    return 0.0 if stamps.skips_weekends else stamps.origin * dt / usual

@@ -1,131 +1,190 @@
-"""Read dates and times of day that are written as text."""
+"""Read dates and times of day. Where a spelling could mean two things, stop and say so."""
 
+import calendar
+import datetime
 import re
-import warnings
-from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from sdeid.data.reading import cells
 from sdeid.data.reading.table import Column, Table
 from sdeid.errors import SdeidError
 
-_CLOCK = r"\d+:\d\d(:\d\d)?([.,]\d+)?( ?[AaPp][Mm])?"
-_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DATE = rf"\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}(\b|T)|\d{{4}}-\d\d$|(.*\W)?{_MONTH}[- ,]+\d"
+_CLOCK = (
+    r"^(?:(?P<days>\d+) days?,? )?(?P<a>\d+):(?P<b>\d\d(?:[.,]\d+)?)(?::(?P<c>\d\d(?:[.,]\d+)?))?"
+    r" ?(?:(?P<half>[AaPp])[Mm])?$"
+)
+_MONTHS = {name.lower(): str(k) for k, name in enumerate(calendar.month_abbr) if k}
+_MONTH = rf"(?i:{'|'.join(_MONTHS)})"
+_DATE = r"\d{1,4}([-/.])\d\d?\1\d{1,4}(\b|T)|\d{8}T|\d{4}-\d\d$"
+_DATE += rf"|(.*\W)?{_MONTH}[a-z]*\.?[- ,]+\d"
+_YEAR_LAST = (
+    rf"^(?P<a>\d\d?)[-/. ](?P<b>\d\d?|{_MONTH})[-/. ](?P<c>\d{{4}}|\d\d)(?:[T, ]+(?P<clock>.*))?$"
+)
+_UNREADABLE = "is not a time. Write it like the others, or as YYYY-MM-DD hh:mm:ss."
+_HOUR = pd.Timedelta(hours=1)
 
 
-def _mostly(column: Column, pattern: str) -> bool:
-    sample = cells.sample(column) if column.is_text else []
+def _mostly(values: pd.Series, pattern: str) -> bool:
+    sample = cells.sample(values)
     return 2 * sum(bool(re.match(pattern, cell)) for cell in sample) > len(sample)
 
 
-def is_date(column: Column) -> bool:
-    return _mostly(column, _DATE) if column.is_text else column.values.dtype.kind == "M"
+def is_date(values: pd.Series) -> bool:
+    return values.dtype.kind == "M" or _mostly(values, _DATE)
 
 
-def is_duration(column: Column) -> bool:
-    if column.is_text:
-        return _mostly(column, rf"(\d+ days? )?{_CLOCK}$")
-    return column.values.dtype.kind == "m"
+def is_duration(values: pd.Series) -> bool:
+    return values.dtype.kind == "m" or _mostly(values, _CLOCK)
 
 
-def is_compact_date(values: np.ndarray) -> bool:
+def is_compact_date(values: pd.Series) -> bool:
     """Whether numbers are dates such as 20240131."""
-    head = values[:1000]
-    if not ((head > 1e7) & (head < 3e7) & (head == head.round())).all():
-        return False
-    month, day = head // 100 % 100, head % 100
-    return bool(((month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)).all())
+    head = values.head(1000).dropna()
+    return cells.is_numeric(head) and bool((head.between(1e7, 3e7) & _compact(head).notna()).all())
 
 
-def to_dates(column: Column, table: Table) -> np.ndarray:
-    if not column.is_text and not column.is_numeric:
-        return column.values
-    text = cells.to_text(column.values)
-    text = pc.if_else(cells.matches(text, cells.MISSING), None, text)
-    for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
-        try:
-            text.drop_null()[:5].cast(kind)  # Arrow is slow to refuse a whole column
-            return np.asarray(text.cast(kind).cast(pa.timestamp("ns")))
-        except pa.ArrowInvalid:
-            continue
-    return _from_any_format(text, column, table)
-
-
-def _from_any_format(text: Any, column: Column, table: Table) -> np.ndarray:
-    import pandas as pd  # late: it takes longer to import than most files take to read
-
-    written = pc.replace_substring_regex(text, r"(\d)T(\d)", r"\1 \2").to_pandas()
-    readings = []
-    for form in _formats(written.dropna().iloc[0]):
-        dates = pd.to_datetime(written, format=form, errors="coerce", utc=True)
-        readings.append(dates.dt.tz_localize(None).to_numpy())
-    unread = [np.isnat(dates) & written.notna().to_numpy() for dates in readings]
-    valid = [dates for dates, bad in zip(readings, unread, strict=True) if not bad.any()]
-    if not valid:
-        raise _unreadable(column, table, int(np.argmax(min(unread, key=np.sum))))
-    if len(valid) > 1 and not np.array_equal(valid[0], valid[1], equal_nan=True):
-        row = int(np.argmax(valid[0] - valid[1] != np.timedelta64(0)))
-        # Within one day, both readings give the same intervals.
-        if len(np.unique((valid[0] - valid[1])[written.notna()])) > 1:
-            raise SdeidError(
-                f"'{written[row]}' in {column}, {table.place(row)}, may have the day or the month "
-                "first, and no other row tells. Write the dates as YYYY-MM-DD."
-            )
-    return valid[0]
-
-
-def _formats(example: str) -> list[str]:
-    """The formats that dates like the example may have."""
-    from pandas.tseries.api import guess_datetime_format
-
-    if found := re.match(r"\d\d?([-/.])\d\d?\1(\d{4}|\d\d)\b(,? ?)(.*)", example):
-        mark, year, space, clock = found.groups()
-        hours = "%I" if clock.lower().endswith("m") else "%H"
-        rest = ":".join([hours, "%M", "%S"][: clock.count(":") + 1]) * bool(clock)
-        rest += ".%f" * ("." in clock) + (" " * (" " in clock) + "%p") * (hours == "%I")
-        rest = ("%Y" if len(year) == 4 else "%y") + space + rest
-        return [mark.join([*order, rest]) for order in (("%m", "%d"), ("%d", "%m"))]
-    with warnings.catch_warnings(action="ignore"):
-        is_named = re.search(_MONTH, example)
-        return ["mixed" if is_named else guess_datetime_format(example) or "ISO8601"]
-
-
-def to_durations(column: Column, table: Table) -> np.ndarray:
-    if not column.is_text:
-        return column.values
-    import pandas as pd
-
-    text = column.values.to_pandas().str.replace(",", ".").str.upper().str.replace("DAY", "day")
-    is_missing = cells.matches(column.values, cells.MISSING)
-    half = text.str.extract(r"([AP])M$")[0]
-    text = text.str.replace(r" ?[AP]M$", "", regex=True).str.replace("dayS", "days")
-    text = text.where(half.isna(), text.str.replace(r"^12:", "0:", regex=True))
-    text = text.str.replace(r"^(\d+:\d\d\.\d+)$", r"0:\1", regex=True)  # minutes and seconds
-    text = text.str.replace(r"^(\d+:\d\d)$", r"\1:00", regex=True)  # hours and minutes
-    durations = pd.to_timedelta(text, errors="coerce").to_numpy()
-    if (unread := np.isnat(durations) & ~is_missing).any():
-        raise _unreadable(column, table, int(np.argmax(unread)))
-    return durations + (half == "P").to_numpy() * np.timedelta64(12, "h")
-
-
-def past_midnight(durations: np.ndarray) -> np.ndarray:
-    """Times of day, counted on where they step from just before midnight to just after it."""
-    known = ~np.isnat(durations)
-    steps = np.diff(durations[known]) / np.timedelta64(1, "D")
-    if not len(steps) or np.median(np.abs(steps)) > 1 / 24:
-        return durations
-    wraps = (np.abs(steps) > 23 / 24) & (np.abs(steps) < 1)
-    days = np.zeros(len(durations), int)
-    days[known] = np.r_[0, -(np.sign(steps) * wraps).cumsum()]
-    return durations + days * np.timedelta64(1, "D")
-
-
-def _unreadable(column: Column, table: Table, row: int) -> SdeidError:
-    return SdeidError(
-        f"Cannot read '{str(column.values[row])[:40]}' in {column}, {table.place(row)}, as a time. "
-        "Write it like the others, or as YYYY-MM-DD hh:mm:ss."
+def _compact(numbers: pd.Series) -> pd.Series:
+    return pd.to_datetime(
+        numbers.round().astype("Int64").astype("str"), errors="coerce", format="%Y%m%d"
     )
+
+
+def _fields(text: pd.Series, pattern: str) -> pd.DataFrame:
+    """A pattern's named groups, with NaN for those that are empty. Arrow finds them fastest."""
+    fields = text.astype(pd.ArrowDtype(pa.string())).str.extract(pattern).astype("str")
+    return fields.mask(fields == "")
+
+
+def to_dates(column: Column, table: Table) -> pd.Series:
+    """Dates, in UTC if they state their offset and otherwise with no time zone."""
+    text = table[column]
+    if text.dtype.kind == "M":
+        return text
+    if cells.is_numeric(text):
+        dates = _compact(text)
+    elif _mostly(text := text.mask(text.isin(cells.MISSING)), _YEAR_LAST):
+        dates = _with_year_last(_fields(text, _YEAR_LAST), column, table)
+    else:
+        form = "mixed" if _mostly(text, f".*({_MONTH}|[AP]M)") else "ISO8601"
+        is_zoned = _mostly(text, r".*:.*(Z|UTC|GMT|[-+]\d\d:?\d*)$")
+        if _mostly(text, r".*:\d\d,|.* (UTC|GMT)$"):
+            text = text.str.replace(r"(:\d\d),", r"\1.", regex=True).str.replace(
+                " UTC| GMT", "Z", regex=True
+            )
+        dates = pd.to_datetime(text, format=form, errors="coerce", utc=True, cache=False)
+        dates = dates if is_zoned else dates.dt.tz_localize(None)
+    table.refuse(dates.isna() & text.notna(), column, _UNREADABLE)
+    return dates
+
+
+def _with_year_last(fields: pd.DataFrame, column: Column, table: Table) -> pd.Series:
+    """Dates such as 01/02/24, in the one order of day, month and year that all of them allow."""
+    is_named = fields.b.str.isalpha().any()
+    fields["b"] = fields.b.str.lower().replace(_MONTHS) if is_named else fields.b
+    a, b, c = (fields[key].astype(float) for key in "abc")
+
+    def reading(year: pd.Series, month: pd.Series, day: pd.Series) -> pd.Series:
+        year = _with_century(year, column) if c.max() < 100 else year
+        return _compact(1e4 * year + 100 * month + day)
+
+    readings = [reading(c, b, a)] if is_named else [reading(c, a, b), reading(c, b, a)]
+    fewest = min(dates.isna().sum() for dates in readings)
+    dates, *others = [dates for dates in readings if dates.isna().sum() == fewest]
+    ambiguous = "first, and no other row tells. Write the dates as YYYY-MM-DD."
+    # Within one day, both readings give the same intervals.
+    if others and not fewest > a.isna().sum() and (dates - others[0]).nunique() > 1:
+        table.refuse(a.notna() & (a != b), column, f"may have the day or the month {ambiguous}")
+    if c.max() < 100 and not is_named:
+        other = reading(a, b, c)
+        is_shorter = other.max() - other.min() < dates.max() - dates.min()
+        if other.isna().sum() <= fewest and is_shorter:
+            table.refuse(a.notna(), column, f"may have the day or the year {ambiguous}")
+    if fields.clock.isna().all():
+        return dates
+    seconds = _seconds(_fields(fields.clock.fillna("0:00"), _CLOCK), in_minutes=False)
+    return dates + pd.to_timedelta((seconds * 1e6).round(), unit="us")
+
+
+def _with_century(years: pd.Series, column: Column) -> pd.Series:
+    """Years of two digits, as close together as they can be, and the last not in the future."""
+    seen = np.unique(years.dropna())
+    if len(seen) == 100:
+        raise SdeidError(f"The years in {column} span a century. Write them with four digits.")
+    last, now = seen[np.argmax(np.diff(seen, append=seen[0] + 100))], datetime.date.today().year
+    return now - (now - last) % 100 - (last - years) % 100
+
+
+def _seconds(fields: pd.DataFrame, in_minutes: bool) -> pd.Series:
+    days, a, b, c = (fields[k].str.replace(",", ".").astype(float) for k in ("days", "a", "b", "c"))
+    a = a.where(fields.half.isna(), a % 12 + 12 * fields.half.isin(["P", "p"]))
+    short = 60 * a + b if in_minutes else 3600 * a + 60 * b
+    return 86400 * days.fillna(0) + (3600 * a + 60 * b + c).fillna(short)
+
+
+def to_seconds(column: Column, table: Table, is_time_of_day: bool, has_dt: bool) -> pd.Series:
+    """Durations or times of day. Alone, these count on past midnight, and mm:ss past the hour."""
+    text, heading = table[column], column.heading.lower()
+    if text.dtype.kind == "m":
+        return text.dt.total_seconds()
+    fields = _fields(text, _CLOCK)
+    table.refuse(fields.a.isna() & text.notna() & ~text.isin(cells.MISSING), column, _UNREADABLE)
+    is_short = fields.a.notna() & fields.c.isna()
+    # A stopwatch goes from 59:59 to 1:00:00, and only seconds have a fraction.
+    has_seconds = fields.b.str.contains("[.,]").any() or fields.c.notna().any()
+    in_minutes = bool(has_seconds or re.search(r"(?<!:)\bm+:ss|\bmin", heading))
+    in_hours = is_time_of_day or fields.half.notna().any() or re.search(r"h:mm(?!:)|hour", heading)
+    if not (in_minutes or in_hours or has_dt):
+        remedy = "Head the column 'time (mm:ss)' or 'time (hh:mm)', or give dt=."
+        table.refuse(
+            is_short, column, f"may be minutes and seconds, or hours and minutes. {remedy}"
+        )
+    in_minutes = not in_hours and (in_minutes or float(fields.a.astype(float).max()) > 23)
+    seconds = _seconds(fields, in_minutes)
+    turn = 3600 if in_minutes and fields.c.isna().all() else 86400
+    steps = seconds.dropna().diff() / turn
+    if is_time_of_day or steps.abs().median() > 1 / 24 or seconds.max() >= turn:
+        return seconds
+    return seconds - turn * steps.round().where(steps.abs() > 0.95, 0).cumsum()
+
+
+def in_utc(
+    dates: pd.Series, timezone: str | None, tracks: list[Column], column: Column, table: Table
+) -> pd.Series:
+    """Local times, with the hour that daylight saving skips or repeats put right."""
+    if dates.dt.tz is None and timezone is None:
+        _refuse_clock_change(dates.dropna(), column, table)
+        return dates
+    if dates.dt.tz is None:
+        is_twice = dates.dt.tz_localize(timezone, "NaT", "shift_forward").isna() & dates.notna()
+        is_summer = pd.Series(True, dates.index)
+        direction = -1 if dates.diff().median() < pd.Timedelta(0) else 1
+        keys = [dates[is_twice].dt.date, *(table[track][is_twice] for track in tracks)]
+        for _, hour in dates[is_twice].groupby(keys):
+            is_summer.update(~(hour[::direction].diff() <= pd.Timedelta(0)).cummax())
+        local = dates.dt.tz_localize(timezone, is_summer.to_numpy(), "NaT")
+        complaint = f"is a time that the clocks skip in {timezone}. Check timezone=."
+        table.refuse(local.isna() & dates.notna(), column, complaint)
+        dates = local
+    return dates.dt.tz_convert(None)
+
+
+def _refuse_clock_change(dates: pd.Series, column: Column, table: Table) -> None:
+    """Clocks change in spring and autumn, in the small hours of a Sunday."""
+    steps = dates.diff()
+    some = steps.head(10_000)
+    usual = some[some != pd.Timedelta(0)].median()
+    if pd.isna(usual) or abs(usual) > 12 * _HOUR:
+        return
+    shifted = dates[((steps - usual).abs() - _HOUR).abs() < min(abs(usual), _HOUR) / 2]
+    is_night = (shifted.dt.day_of_week == 6) & (shifted.dt.hour <= 3 + abs(usual) / _HOUR)
+    changes = shifted.index[is_night & shifted.dt.month.isin([3, 4, 9, 10, 11])]
+    if 2 * len(changes) > len(shifted):  # otherwise, gaps of an hour are common in these data
+        table.refuse(
+            table.frame.index.isin(changes),
+            column,
+            "is an hour off, as at a change of daylight saving. Name the time zone, as in "
+            "timezone=Europe/Berlin, or set timezone=UTC if the clock did not change.",
+        )

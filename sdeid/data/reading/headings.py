@@ -1,5 +1,6 @@
 """What headings mean, and the names that formulas use for them."""
 
+import functools
 import re
 import unicodedata
 
@@ -21,22 +22,36 @@ _UNIT = "|".join(_UNITS.values())
 _TIME = "t|time|times|timestamp|time stamp|datetime|date|position t|zeit|temps|tiempo|tempo|datum"
 _TRACK = "track|traj|trajectory|particle|path|trial|run|replicate|rep|realization|realisation"
 _TRACK += "|series|cell|subject|animal|individual|object|episode|movie|bead|walker"
-_NUMBERED = "( ?(id|no|nr|n|num|number|index|idx))?"
+_NUMBERED = "( ?(id|no|nr|n|num|number|index|idx|local identifier))?"
 
 # Patterns for `words`.
-TIME = rf"(elapsed |unix |epoch )?({_TIME})( in)?( ({_UNIT}|utc))?"
+TIME = rf"(elapsed |unix |epoch )?({_TIME})( in)?( ({_UNIT}|utc|(hh )?mm( ss)?))?"
 TIME_UNIT = rf"(?=.{{3}})(?!min$)({_UNIT})"  # a time only if its values agree
+CHANNEL_TIME = rf"(.+ )?({_TIME}) ?\d*( .+)?"
 COUNTER = rf"(frame|step|time ?step|slice|iteration|iter|tick)s?{_NUMBERED}"
 UNNAMED = "Unnamed: 0"  # what pandas calls a first column with an empty heading
-INDEX = r"unnamed \d+|index|level \d"
+INDEX = r"unnamed( \d+)+|index|level \d"
 TRACK = rf"({_TRACK}){_NUMBERED}|id"
 ONE_TRACK = rf"({_TRACK}) ?\d+"
 REPLICATE = r"([^\W\d]{3,})(?: ?\d+| [a-t])"  # "Flask A", but neither "x1" nor "Position X"
-ROLE = f"{TIME}|{TIME_UNIT}|{COUNTER}|{TRACK}"
+ROLE = f"{TIME}|{COUNTER}|{TRACK}"
+ERROR = "err|error|sd|std|stdev|sem|sigma|uncertainty"
+LONGITUDE = r"(location |gps |decimal ?)?(lon|long|lng|longitude)"
+LATITUDE = r"(location |gps |decimal ?)?(lat|latitude)"
 POSITION = r"(position |pos |centroid )?[xyz]"
-TRACKER_EXTRA = "mass|size|ecc|signal|raw mass|ep|quality|radius|visibility|area|position x"
+# Each kind of export: the headings of its states, and then those by which it is known.
+EXPORTS = [
+    (POSITION, COUNTER, "mass|size|ecc|signal|ep|quality|radius|visibility|area|position x"),
+    (r"(.+ )?[xyz]", r"(.+ )?y", r"(.+ )?(likelihood|confidence)|instance score"),  # poses
+    (f"{LONGITUDE}|{LATITUDE}", LONGITUDE, LATITUDE),
+    *[
+        (rf"(\w+ )?(?<!adj ){last}( .+)?", r"(.+ )?open( .+)?", r"(.+ )?high( .+)?")
+        for last in ("close", "(last|price)")
+    ],
+]
 
 
+@functools.lru_cache(1000)
 def words(heading: str) -> str:
     """A heading in lower case, without punctuation or a unit in brackets."""
     bare = re.sub(r"(?<=.)[(\[].*[)\]]", "", heading)
@@ -90,4 +105,6 @@ def _identifier(heading: str) -> str:
         return bare
     kept = "".join(c if c.isalnum() and f"_{c}".isidentifier() else " " for c in bare)
     name = unicodedata.normalize("NFKC", "_".join(kept.split()))[:40]
-    return name if name.isidentifier() else f"x{name}" * any(map(str.isalpha, name))
+    if name.isidentifier():
+        return name
+    return f"x{name}" if any(map(str.isalpha, name)) else ""

@@ -1,91 +1,132 @@
-"""Stack the tracks of a wide table, one a column or one a row, into a long one."""
+"""Make a long table of one with a track a column, a track a row, or a clock for each channel."""
+
+import re
 
 import numpy as np
+import pandas as pd
 
 from sdeid.data.reading import cells, headings
-from sdeid.data.reading.roles import is_empty
-from sdeid.data.reading.stamps import find_stamps, is_row_index, rises
-from sdeid.data.reading.table import Column, Columns, Table, counted, listed, no_states
+from sdeid.data.reading.stamps import find_time, rises
+from sdeid.data.reading.table import BLOCK, LINE, PART, Column, Options, Table, labelled, listed
 from sdeid.errors import SdeidError
 
 
-def stack(table: Table, given: Columns, layout: str) -> Table:
-    """A table with the state as its last column, after the time if there is one."""
-    if given.inputs or (layout == "columns" and given.track is not None):
-        option = "inputs" if given.inputs else "track"
-        raise SdeidError(f"layout={layout} has no place for columns.{option}. Use layout=long.")
-    long = _from_columns(table, given) if layout == "columns" else _from_rows(table, given)
-    long.notes = [*table.notes, f"Tracks: one a {layout[:-1]}.", *long.notes]
-    return long
+def stack(table: Table, options: Options) -> None:
+    """Leave the state as the last column, after the time if there is one."""
+    given, layout = options.columns, str(options.layout)
+    if table.having(PART):
+        raise SdeidError(f"{table.name} is split into tracks already. Leave out layout=.")
+    for option in ("inputs", "group", "track" if layout == "columns" else "time"):
+        if getattr(given, option) not in (None, [], ()):
+            raise SdeidError(f"layout={layout} has no place for columns.{option}. Leave it out.")
+    table.notes.append(f"Tracks: one a {layout[:-1]}.")
+    (_stack_columns if layout == "columns" else _stack_rows)(table, options)
 
 
-def _tracks(table: Table, given: Columns, aside: list[Column]) -> tuple[list[Column], np.ndarray]:
-    """The columns that hold the state, and their values side by side."""
-    columns = table.select("state", given.state) or [
+def _values(table: Table, options: Options, aside: list[Column]) -> pd.DataFrame:
+    """The columns that hold the state."""
+    numeric = set(table.frame.select_dtypes("number"))
+    columns = table.select("state", options.columns.state) or [
         column
         for column in table.columns
-        if column not in aside
-        and not is_row_index(column)
-        and not headings.means(column.heading, f"{headings.TRACK}|{headings.COUNTER}")
-        and cells.holds_quantities(column)
+        if not headings.means(column.heading, f"{headings.INDEX}|{headings.ROLE}")
+        and column not in aside
+        and (column in numeric or cells.holds_quantities(table[column]))
     ]
     if not columns:
-        raise no_states(table.name)
-    used = {*columns, *aside}
-    if ignored := [column for column in table.columns if column not in used]:
-        table.notes.append(f"Ignored {listed(ignored)}.")
-    return columns, np.stack([cells.finite_numbers(column, table) for column in columns])
+        raise SdeidError(f"Found no tracks in {table.name}. Name them with columns.state=[...].")
+    if unused := sorted(set(table.columns) - {*columns, *aside}, key=lambda c: c.number):
+        table.notes.append(f"Left out {listed(unused)}.")
+    values = table.frame[columns]
+    for column in values.select_dtypes(exclude="number"):
+        values[column] = table.numbers(column)  # type: ignore[arg-type]
+    return values
 
 
-def _from_columns(table: Table, given: Columns) -> Table:
-    if table.uneven_rows:
-        raise SdeidError(table.uneven_rows.split(" Correct")[0] + " Write NaN in its gaps.")
-    chosen = table.select("state", given.state)
-    # Among many short tracks some run one way by chance, so only the edges may be a clock.
-    free = [c for c in table.columns[:2] + table.columns[2:][-1:] if c not in chosen]
-    free += [c for c in table.columns[2:-1] if headings.means(c.heading, headings.TIME)]
-    stamps = find_stamps(table, [c for c in free if not is_empty(c)], given, has_tracks=False)
-    clocks = stamps.columns if stamps else []
-    _, values = _tracks(table, given, clocks)
-    count, length = values.shape
-    columns = [Column(c.heading, c.number, cells.join([c.values] * count)) for c in clocks]
-    if stamps and stamps.is_counter:
-        columns[0].heading = "frame"
-    place = table.place
-    starts = length * np.arange(count)
-    return Table(
-        table.name,
-        [*columns, Column("", -1, values.ravel())],
-        lambda row: place(row % length),
-        joins=starts[1:],
-        after_blank=(starts[:, None] + table.after_blank).ravel(),
+def _stack_columns(table: Table, options: Options) -> None:
+    time, is_counter = table.select("time", options.columns.time), False
+    clocks = [] if time else _channel_clocks(table)
+    if not time and not clocks:
+        # Among many short tracks some run one way by chance, so only the edges may be a clock.
+        every, chosen = table.columns, table.select("state", options.columns.state)
+        edges = set(every[:2] + every[-1:]) - set(chosen)
+        free = [c for c in every if c in edges or headings.means(c.heading, headings.TIME)]
+        time, is_counter = find_time(table, free, False, options.dt is not None)
+    values = _values(table, options, time + clocks)
+    tracks = list(values.columns.to_numpy())
+    rows = np.tile(values.index, len(tracks))
+    stamps = [table[column].loc[rows].array for column in time]
+    if clocks:
+        own = [clocks[column.number // clocks[1].number] for column in tracks]
+        stamps = [pd.concat(map(table.__getitem__, own)).array]
+    names = ["frame" if is_counter else column.heading or "time" for column in time or clocks[:1]]
+    long = labelled(
+        pd.DataFrame(dict(enumerate([*stamps, values.to_numpy().T.ravel()]))), [*names, ""]
     )
+    ids = [column.heading or str(column.number) for column in tracks]
+    ids = ids if len(set(ids)) == len(ids) else [str(column.number) for column in tracks]
+    long[PART] = pd.Categorical(ids).repeat(len(values))
+    table.frame = long.join(table.frame[table.having(LINE, BLOCK)].loc[rows].reset_index(drop=True))
 
 
-def _from_rows(table: Table, given: Columns) -> Table:
-    if given.time is not None:
-        raise SdeidError("layout=rows has no time column. Leave out columns.time, and give dt=.")
-    aside = table.select("track", given.track)
-    first = table.columns[0]
-    if len(table) > 3 and first.is_numeric and (np.diff(first.values) == 1).all():
-        aside.append(first)
-        table.notes.append(f"Took {first} for the tracks' numbers.")
-    columns, values = _tracks(table, given, aside)
-    values, skipped = values.T, 0
-    times = None
-    if all(cells.is_number(column.heading) for column in columns):
-        times = np.array([column.heading.replace(",", ".") for column in columns], float)
-    elif len(values) > 1 and len(columns) >= 20 and rises(Column("", 0, values[0]), share=0.999):
-        times, values, skipped = values[0], values[1:], 1
-        table.notes.append(
-            f"Took {table.place(0)} for the times of {counted(len(values), 'track')}."
-        )
-    count, length = values.shape
-    long = [Column("", -1, values.ravel())]
+def _stack_rows(table: Table, options: Options) -> None:
+    first, labels = table.columns[0], table.select("track", options.columns.track)
+    is_numbered = cells.is_numeric(table[first]) and (table[first].diff()[1:] == 1).all()
+    is_label = headings.means(first.heading, f"{headings.INDEX}|{headings.TRACK}")
+    if (
+        (is_numbered and len(table.frame) > 3)
+        or is_label
+        or not cells.holds_quantities(table[first])
+    ):
+        labels = labels or [first]
+        table.notes.append(f"Took {listed(labels)} for the tracks' ids.")
+    values, times = _values(table, options, labels), None
+    names = pd.Series([column.heading for column in values.columns.to_numpy()])
+    if all(map(cells.is_number, names)):
+        times = cells.to_numbers(names)[0]
+    elif len(values) > 1 and len(names) >= 20 and rises(values.iloc[0], share=0.999):
+        times, values = values.iloc[0], values[1:]
+        table.notes.append(f"Took {table.place(0)} for the times.")
+    stacked = {"": values.to_numpy().ravel()}
     if times is not None:
-        long.insert(
-            0, Column("frame" if (np.diff(times) == 1).all() else "t", 0, np.tile(times, count))
-        )
-    place = table.place
-    joins = length * np.arange(1, count)
-    return Table(table.name, long, lambda row: place(row // length + skipped), joins)
+        heading = "frame" if (np.diff(times) == 1).all() else "t"
+        stacked = {heading: np.tile(times, len(values))} | stacked
+    long, rows = labelled(pd.DataFrame(stacked), list(stacked)), values.index
+    ids = table.labels(labels, rows) if labels else rows.astype(str)
+    if ids.duplicated().any():
+        ids = ids + ":" + rows.astype(str).to_numpy()
+    long[PART] = pd.Categorical(ids).repeat(len(names))
+    for column in table.having(LINE):
+        long[column] = table[column].loc[rows].to_numpy().repeat(len(names))
+    table.frame = long
+
+
+def _channel_clocks(table: Table) -> list[Column]:
+    """The time columns, if one of the same name comes before each channel."""
+    columns = table.columns
+    clocks = [c for c in columns[:-1] if headings.means(c.heading, headings.CHANNEL_TIME)]
+    if len(clocks) < 2 or clocks[1].number < 2 or clocks != columns[:: clocks[1].number]:
+        return []
+
+    def stem(clock: Column) -> tuple[str, ...]:
+        own, channel = (re.findall(r"[^\W\d_]+", columns[clock.number + k].heading) for k in (0, 1))
+        return tuple(word for word in own if word not in channel)
+
+    return clocks if len(set(map(stem, clocks))) == 1 else []
+
+
+def merge_channels(table: Table) -> None:
+    """Give a data logger's channels, each with times of its own, rows at all of those times."""
+    clocks, columns = _channel_clocks(table), table.columns
+    if all(table[clock].equals(table[clocks[0]]) for clock in clocks):
+        return
+    channels = [
+        table.frame[columns[clock.number :][: clocks[1].number] + table.having(LINE)]
+        for clock in clocks
+    ]
+    rows = pd.concat(c.rename(columns={c.columns[0]: clocks[0]}) for c in channels)
+    if any(table[clock].dropna().duplicated().any() for clock in clocks):
+        raise SdeidError(f"The times in {listed(clocks)} differ, and repeat. Set columns.time=.")
+    merged = rows.groupby(clocks[:1], as_index=False).first()
+    table.frame = merged.reindex(columns=columns + table.having(LINE))
+    table.notes.append(f"Merged the channels by their own times, in {listed(clocks)}.")

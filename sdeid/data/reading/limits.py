@@ -9,7 +9,7 @@ MAX_FILES = 100_000
 MAX_ROWS = 50_000_000
 MAX_COLUMNS = 100_000
 MAX_CELLS = 500_000_000
-MAX_LINE = 4_000_000  # characters
+MAX_LINE = 4_000_000  # bytes
 
 
 def require_at_most(count: int, limit: int, what: str, name: str) -> None:
@@ -21,3 +21,7 @@ def require_shape(rows: int, columns: int, name: str) -> None:
     require_at_most(rows, MAX_ROWS, "rows", name)
     require_at_most(columns, MAX_COLUMNS, "columns", name)
     require_at_most(rows * columns, MAX_CELLS, "cells", name)
+
+
+def require_unpacked(size: int, name: str) -> None:
+    require_at_most(size, MAX_BYTES, "bytes when unpacked", name)

@@ -1,13 +1,12 @@
 """Put rows in order within their tracks, and tracks in an order of their own."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from sdeid.data.reading import cells
+from sdeid.data.reading import headings
 from sdeid.data.reading.roles import Roles
-from sdeid.data.reading.table import Table, counted
+from sdeid.data.reading.table import BLOCK, FILE, PART, Table, counted
 from sdeid.errors import SdeidError
 
 
@@ -25,7 +24,6 @@ class Rows:
             self.index, self.times = self.index[kept], self.times[kept]
 
     def reorder(self, order: np.ndarray) -> None:
-        """Move rows within their tracks."""
         self.index, self.times = self.index[order], self.times[order]
 
 
@@ -43,41 +41,44 @@ def lengths_of(first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def arrange(table: Table, roles: Roles) -> Rows:
     """Group the rows by track and sort them by time. Without stamps, the times count rows."""
-    keys = [cells.codes(column) for column in roles.track] + [table.parts] * bool(len(table.joins))
-    index = np.arange(len(table))
-    if any((key[1:] < key[:-1]).any() or np.isnan(key).any() for key in keys):
+    keys = [table.codes(column) for column in roles.track + table.having(PART, FILE)]
+    index = np.arange(len(table.frame))
+    if any((key[1:] < key[:-1]).any() for key in keys):
         index = np.lexsort(keys)
-    first = np.zeros(len(table), bool)
-    first[0] = True
+    first, has_track = index == index[0], np.ones(len(index), bool)
     for key in keys:
         first |= changes(key[index])
+        has_track &= key[index] >= 0
     if roles.stamps:
         rows = Rows(index, first, roles.stamps.values[index])
     else:
-        rows = _counted_rows(index, first, table)
-    for name, values in [*(("track", key) for key in keys), ("time", None)]:
-        absent = np.isnan(rows.times if values is None else values[rows.index])
+        starts, lengths = lengths_of(first)
+        rows = Rows(index, first, np.arange(len(index), dtype=float) - starts.repeat(lengths))
+        if table.having(BLOCK) and (cuts := changes(table.codes(BLOCK)[index]) & ~first).any():
+            rows.first |= cuts
+            table.notes.append(
+                f"Cut the track at {counted(cuts.sum(), 'blank line')}, first above "
+                f"{table.place(index[np.argmax(cuts)])}. Write NaN for a missing value."
+            )
+    has_time = ~np.isnan(rows.times)
+    for lacking, absent in (("track", ~has_track & has_time), ("time", ~has_time)):
         if absent.any():
-            table.notes.append(f"Dropped {counted(absent.sum(), 'row')} with no {name}.")
-            rows.keep(~absent)
+            table.notes.append(f"Dropped {counted(absent.sum(), 'row')} with no {lacking}.")
+    rows.keep(has_track & has_time)
     if roles.stamps:
-        _sort(rows, table, str(roles.stamps))
+        _sort(rows, roles, table)
+    for column in roles.group:
+        rows.first |= changes(table.codes(column)[rows.index])
     return rows
 
 
-def _counted_rows(index: np.ndarray, first: np.ndarray, table: Table) -> Rows:
-    starts, lengths = lengths_of(first)
-    times = np.arange(len(index), dtype=float) - starts.repeat(lengths)
-    cuts = np.isin(index, table.after_blank) & ~first
-    if cuts.any():
-        table.notes.append(
-            f"Cut the track at {counted(cuts.sum(), 'blank line')}, first above "
-            f"{table.place(index[np.argmax(cuts)])}. Write NaN for a missing value."
-        )
-    return Rows(index, first | cuts, times)
+def may_divide(roles: Roles, table: Table) -> bool:
+    """Whether rows that share a track and a stamp are surely different objects."""
+    has_frames = any(headings.means(column.heading, "frame") for column in table.columns)
+    return bool(roles.track and roles.stamps and (has_frames or roles.stamps.is_counter))
 
 
-def _sort(rows: Rows, table: Table, clock: str) -> None:
+def _sort(rows: Rows, roles: Roles, table: Table) -> None:
     steps, inside = np.diff(rows.times), ~rows.first[1:]
     back = (steps < 0) & inside
     if not back.any():
@@ -89,11 +90,14 @@ def _sort(rows: Rows, table: Table, clock: str) -> None:
     sorted_steps = np.diff(rows.times[order])[inside]
     # Tracks that overlap in time would be merged by sorting, which shows as shorter steps.
     is_merged = np.median(sorted_steps) < 0.9 * np.median(np.abs(steps[inside & ~against]))
-    is_distinct = (sorted_steps > 0).all()
-    if against.any() and not (is_distinct and (is_shuffled or not is_merged)):
+    is_one_track = (sorted_steps > 0).all() and (is_shuffled or not is_merged)
+    # TrackMate lists the spots of a family in no particular order.
+    is_trackmate = any(headings.means(column.heading, "position x") for column in roles.states)
+    is_family = may_divide(roles, table) and (is_shuffled or is_trackmate)
+    if against.any() and not is_one_track and not is_family:
         if is_shuffled and np.ptp(rows.times[1:][against]) > 0:
             raise SdeidError(
-                f"The times in {clock} repeat and are out of order, as at "
+                f"The times in {roles.stamps} repeat and are out of order, as at "
                 f"{table.place(rows.index[np.argmax(against) + 1])}. "
                 "Name the column that tells the tracks apart with columns.track=."
             )
@@ -114,33 +118,42 @@ def _by_time(rows: Rows, is_backwards: bool) -> np.ndarray:
     return np.lexsort([*ties, rows.times, rows.first.cumsum()])
 
 
-def canonical_order(first: np.ndarray, contents: Iterable[np.ndarray]) -> np.ndarray:
-    """The order of rows that puts long tracks first, and equally long ones as in a dictionary.
+def split_families(rows: Rows, points: np.ndarray) -> None:
+    """Follow each of the objects that share a track's id, by the least movement between frames.
 
-    Values are only compared, so that neither units nor offsets matter.
+    A mother's track ends where she divides, since that step is no diffusion.
     """
-    starts, lengths = lengths_of(first)
-    ranks = [-lengths]
-    sizes, counts = np.unique(lengths, return_counts=True)
-    tied = sizes[counts > 1].tolist()
-    for values in contents:
-        rank = np.zeros(len(starts), int)
-        for length in list(tied):
-            tracks = np.flatnonzero(lengths == length)
-            words = _as_words(values[starts[tracks, None] + np.arange(length)])
-            distinct, rank[tracks] = np.unique(words, return_inverse=True)
-            if len(distinct) == len(tracks):
-                tied.remove(length)
-        ranks.insert(0, rank)
-        if not tied:
-            break
-    order = np.lexsort(ranks)
+    from scipy.optimize import linear_sum_assignment
+    from scipy.spatial.distance import cdist
+
+    family = rows.first.cumsum()
+    starts, sizes = lengths_of(rows.first | changes(rows.times))
+    branch = np.where(np.isin(family, family[starts[sizes > 1]]), np.arange(len(family)), -family)
+    for k in np.flatnonzero((branch[starts] >= 0) & ~rows.first[starts]):
+        before, now = slice(starts[k - 1], starts[k]), slice(starts[k], starts[k] + sizes[k])
+        distances = cdist(points[before], points[now], "sqeuclidean")
+        old, new = linear_sum_assignment(distances)
+        mothers = np.delete(distances, new, axis=1).argmin(axis=0)
+        goes_on = (old[:, None] != mothers).all(axis=1)
+        branch[now][new[goes_on]] = branch[before][old[goes_on]]
+    order = np.argsort(branch, kind="stable")
+    rows.reorder(order)
+    rows.first = changes(branch[order])
+
+
+def sort_tracks(rows: Rows, variables: list[np.ndarray]) -> None:
+    """Put long tracks first, and equally long ones in the order of their values, not their ids."""
+    starts, lengths = lengths_of(rows.first)
+    keys = [-lengths, *(variables[0][rows.index[starts + k]] for k in (0, 1))]
+    if len(np.unique(keys[1])) < len(starts):
+        # Tracks that begin alike differ in a sum with irregular weights.
+        weights = np.sqrt(np.arange(2, len(rows.index) + 2) - starts.repeat(lengths))
+        contents = [*(np.nan_to_num(values[rows.index]) for values in variables), rows.times]
+        keys += [np.add.reduceat(weights * values, starts) for values in contents]
+    order = np.lexsort(keys[::-1])
     lengths = lengths[order]
-    return (starts[order] - lengths.cumsum() + lengths).repeat(lengths) + np.arange(len(first))
-
-
-def _as_words(tracks: np.ndarray) -> np.ndarray:
-    """Each row as a string of bytes that sorts as its numbers do."""
-    bits = np.nan_to_num(tracks + 0.0, copy=False, nan=np.inf).view(np.int64)
-    bits ^= (bits >> 63) | np.int64(-(2**63))
-    return bits.astype(">i8").view(f"S{8 * tracks.shape[1]}").ravel()
+    order = (starts[order] - lengths.cumsum() + lengths).repeat(lengths) + np.arange(
+        len(rows.index)
+    )
+    rows.reorder(order)
+    rows.first = rows.first[order]

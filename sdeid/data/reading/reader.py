@@ -1,20 +1,29 @@
 """From a source to a Recording: open, assign roles, order, time, and drop what cannot be used."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
-from sdeid.data.reading import cells, clock, headings, layouts, limits, sources
-from sdeid.data.reading.ordering import Rows, arrange, canonical_order, lengths_of
-from sdeid.data.reading.roles import Roles, assign, is_empty
-from sdeid.data.reading.stamps import find_stamps
-from sdeid.data.reading.table import Column, Columns, Table, as_option, counted, listed, no_rows
+from sdeid.data.reading import cells, clock, headings, layouts, limits, sources, states
+from sdeid.data.reading.ordering import Rows, arrange, changes, sort_tracks
+from sdeid.data.reading.roles import Roles, assign
+from sdeid.data.reading.table import (
+    FILE,
+    PART,
+    Columns,
+    Options,
+    Table,
+    as_option,
+    counted,
+    listed,
+    no_rows,
+)
 from sdeid.data.recording import Recording
 from sdeid.data.tracks import Tracks
-from sdeid.errors import SdeidError, unknown
-
-LAYOUTS = ("long", "columns", "rows")
+from sdeid.errors import SdeidError
 
 
 def read(
@@ -22,54 +31,50 @@ def read(
     dt: float | str | None = None,
     columns: Columns = Columns(),  # noqa: B008 (it is frozen)
     layout: str | None = None,
+    **keys: Any,
 ) -> Recording:
-    """Read a path, a glob, an array, a tensor, a list of tracks, or a pandas frame or series.
+    """Read a path, a glob, an array, a tensor, a list of tracks, or a pandas or xarray object.
 
-    `dt` is the time between rows, and overrides a time column. `layout` is "long" (a row per
-    observation), "columns" (a track per column) or "rows" (a track per row).
+    The other keys are sep, decimal, skiprows, timezone and metres. docs/files.md describes all.
     """
-    if layout is not None and layout not in LAYOUTS:
-        raise unknown("layout", layout, LAYOUTS)
-    step = clock.interval(dt)
-    table, roles = _open(source, columns, layout, has_dt=dt is not None)
+    options = Options(clock.interval(dt), columns, layout, **keys)
+    table, roles = _open(source, options)
     if len(roles.states + roles.inputs) > limits.MAX_VARIABLES:
         raise SdeidError(
             f"{table.name} has more than {limits.MAX_VARIABLES} states and inputs. Choose some "
             "with columns.state=[...], or set layout=columns or layout=rows if they are tracks."
         )
     for column in roles.states + roles.inputs:
-        column.values = cells.finite_numbers(column, table)
-        if is_empty(column):
+        table.frame[column] = table.numbers(column).astype(float, copy=False)
+        if table[column].isna().all():
             raise SdeidError(f"In {table.name}, {column} has no values. Choose another column.")
+    states.offer_metres(roles, table, options.metres)
     rows = arrange(table, roles)
     _require_steps(rows, table)
-    clock.set_times(rows, roles, step, table)
-    _settle_constants(rows, roles, table)
+    origin = clock.set_times(rows, roles, options.dt, table)
+    states.settle_constants(rows, roles, table)
     _drop_unusable(rows, roles, table)
     _require_steps(rows, table)
-    _require_inputs(rows, roles, table)
-    return _record(rows, roles, table, roles.stamps.unit if roles.stamps and dt is None else "")
+    states.question(rows, roles, table)
+    return _record(rows, roles, table, options, origin)
 
 
-def _open(source: Any, given: Columns, layout: str | None, has_dt: bool) -> tuple[Table, Roles]:
-    tables = sources.open_tables(source)
+def _open(source: Any, options: Options) -> tuple[Table, Roles]:
+    tables = sources.open_tables(source, options)
     for table in tables:
-        if not len(table):
+        if table.frame.empty:
             raise no_rows(table.name)
-        if table.layout and layout not in (None, table.layout):
-            raise SdeidError(f"{table.name} is split into tracks already. Leave out layout=.")
-        table.layout = layout or table.layout
-        for column in table.columns:
-            column.heading = headings.as_written(column.heading)
-    if layout in (None, "long"):
-        table = sources.concatenate(tables)
-        return table, assign(table, given, has_dt)
-    table = sources.concatenate([layouts.stack(table, given, str(layout)) for table in tables])
-    *clocks, state = sorted(table.columns, key=lambda column: column.number < 0)
-    is_counted = [column.heading for column in clocks] == ["frame"] and given.time is None
-    named = Columns(None if is_counted else [table.columns.index(column) for column in clocks])
-    stamps = find_stamps(table, clocks, named, has_tracks=True) if clocks else None
-    return table, Roles(stamps, [], [state])
+        if options.layout in ("columns", "rows"):
+            layouts.stack(table, options)
+        elif options.columns.time is None:
+            layouts.merge_channels(table)
+    table = sources.concatenate(tables)
+    if options.layout not in ("columns", "rows"):
+        return table, assign(table, options)
+    *clocks, state = table.columns
+    is_counted = [column.heading for column in clocks] == ["frame"] and options.columns.time is None
+    time = None if is_counted else [column.number for column in clocks]
+    return table, assign(table, replace(options, columns=Columns(time, state.number, [])))
 
 
 def _require_steps(rows: Rows, table: Table) -> None:
@@ -83,8 +88,7 @@ def _require_steps(rows: Rows, table: Table) -> None:
 
 
 def _drop_unusable(rows: Rows, roles: Roles, table: Table) -> None:
-    absent = sum(np.isnan(column.values).astype(np.int8) for column in roles.states)
-    absent = np.asarray(absent)[rows.index]
+    absent = np.stack([table[column].isna() for column in roles.states]).sum(0, np.int8)[rows.index]
     empty = absent == len(roles.states)
     if empty.any():
         table.notes.append(
@@ -94,75 +98,70 @@ def _drop_unusable(rows: Rows, roles: Roles, table: Table) -> None:
         rows.keep(~empty)
     if partial := np.count_nonzero(absent[~empty]):
         table.notes.append(f"Kept {counted(partial, 'row')} with some states missing.")
-    alone = rows.first & np.r_[rows.first[1:], True][: len(rows.first)]
+    alone = rows.first & np.roll(rows.first, -1)
     if alone.any():
         table.notes.append(f"Dropped {counted(alone.sum(), 'track')} of a single row.")
         rows.keep(~alone)
-
-
-def _settle_constants(rows: Rows, roles: Roles, table: Table) -> None:
-    """A state must move. One that differs only between tracks is an input."""
-    starts = np.flatnonzero(rows.first)
-    for column in list(roles.states):
-        values = column.values[rows.index]
-        low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
-        if (low < high).any():
-            continue
-        roles.states.remove(column)
-        differs = np.fmin.reduce(low) < np.fmax.reduce(high)
-        if differs and roles.is_open and roles.states:
-            roles.inputs.append(column)
-            table.notes.append(f"Took {column} for an input: it is constant within each track.")
-        elif roles.may_drop_constants and roles.is_open and roles.states:
-            table.notes.append(f"Ignored {column}, which is constant.")
-        else:
-            raise _constant(column, roles.states, differs, table)
-
-
-def _require_inputs(rows: Rows, roles: Roles, table: Table) -> None:
     for column in roles.inputs:
-        absent = np.isnan(column.values[rows.index])
-        if absent.any():
+        if len(missing := rows.index[table[column].isna().to_numpy()[rows.index]]):
             raise SdeidError(
-                f"The input in {column} is missing at {table.place(rows.index[absent].min())}. "
+                f"The input in {column} is missing at {table.place(missing.min())}. "
                 f"Fill it in, or leave it out: columns.state={as_option(roles.states)}."
             )
 
 
-def _constant(column: Column, others: list[Column], differs: bool, table: Table) -> SdeidError:
-    subject = f"In {table.name}, {column if column.number >= 0 else 'the state'}"
-    remedy = f"Leave it out: columns.state={as_option(others)}."
-    if differs and others:
-        remedy = f"Move it to columns.inputs=[{column.key}]."
-    elif not others:
-        remedy = "Check columns.state= and layout=."
-    return SdeidError(f"{subject} is constant{' within each track' * bool(differs)}. {remedy}")
+def _ids(heads: np.ndarray, roles: Roles, table: Table) -> pd.Series:
+    """The names of the tracks that begin in those rows: their file or array, and their labels."""
+    if not (columns := table.having(FILE, PART) + roles.track):
+        return pd.Series(heads.argsort().argsort()).astype("str")  # numbered in the file's order
+    ids, whole = table.labels(columns, heads), table.labels(columns + roles.group, heads)
+    return whole if whole.nunique() > ids.nunique() else ids  # groups may reuse ids
 
 
-def _record(rows: Rows, roles: Roles, table: Table, time_unit: str) -> Recording:
+def _summary(rows: Rows, roles: Roles, table: Table, is_long: bool) -> list[str]:
+    """What was read, the role of each column, and which columns were left out."""
+    rows_read, tracks = counted(len(rows.index), "row"), counted(rows.first.sum(), "track")
+    time, *notes = table.notes
+    lines, used = [f"Read {rows_read} in {tracks}.", time], []
+    named = roles.track, roles.group, roles.states, roles.inputs
+    for role, columns in zip(("Track", "Group", "State", "Input"), named, strict=True):
+        used += columns
+        lines += [f"{role}: {listed(columns)}."] if columns and is_long else []
+    used += roles.stamps.columns if roles.stamps else []
+    # A closing separator makes an empty column.
+    unused = [c for c in table.columns if c not in used and (c.heading or table[c].notna().any())]
+    if unused:
+        lines.append(f"Left out {listed(unused)}.")
+    for column in [c for c in unused + roles.track if cells.is_text(table[c]) and not roles.group]:
+        labels = table.codes(column)[rows.index]
+        is_steady = not (changes(labels) & ~rows.first).any()
+        if is_steady and 0 < labels.max() < rows.first.sum() - (column in roles.track):
+            lines.append(f"If {column} is each track's condition, set columns.group={column.key}.")
+    return lines + notes
+
+
+def _record(rows: Rows, roles: Roles, table: Table, options: Options, origin: float) -> Recording:
     variables, count = roles.states + roles.inputs, len(roles.states)
+    contents = [table[column].to_numpy() for column in variables]
     if rows.first[1:].any():
-        contents = (column.values[rows.index] for column in variables)
-        order = canonical_order(rows.first, (v for part in (contents, [rows.times]) for v in part))
-        rows = Rows(rows.index[order], rows.first[order], rows.times[order])
+        sort_tracks(rows, contents)
     values = np.empty((len(variables), len(rows.index)))
-    for k, column in enumerate(variables):
-        values[k] = column.values[rows.index]
-    arrays = rows.times - rows.times.min(), values[:count], values[count:], rows.first
+    for row, content in zip(values, contents, strict=True):
+        row[:] = content[rows.index]
+    heads, earliest = rows.index[rows.first], float(rows.times.min())
+    times, positions, inputs, first = map(
+        torch.from_numpy, (rows.times - earliest, values[:count], values[count:], rows.first)
+    )
+    ids = _ids(heads, roles, table)
     names = headings.formula_names([column.heading for column in variables], count)
     labels = {name: column.heading or name for name, column in zip(names, variables, strict=True)}
-    _, lengths = lengths_of(rows.first)
-    summary = [f"Read {counted(lengths.sum(), 'row')} in {counted(len(lengths), 'track')}."]
-    for role, columns in (("Track", roles.track), ("State", roles.states), ("Input", roles.inputs)):
-        if columns and columns[0].number >= 0:
-            summary.append(f"{role}: {listed(columns)}.")
-    times = [note for note in table.notes if note.startswith("Time:")]
-    notes = summary[:1] + times + summary[1:] + [note for note in table.notes if note not in times]
     return Recording(
-        Tracks(*map(torch.from_numpy, arrays)),
+        Tracks(times, positions, inputs, first, ids.to_numpy(object), origin + earliest),
         tuple(names[:count]),
         tuple(names[count:]),
         labels,
-        time_unit,
-        tuple(notes),
+        roles.stamps.unit if roles.stamps and options.dt is None else "",
+        tuple(_summary(rows, roles, table, options.layout in (None, "long"))),
+        {name: table.periods[label] for name, label in labels.items() if label in table.periods},
+        dict(zip(ids, table.labels(roles.group, heads), strict=True)) if roles.group else {},
     )

@@ -1,12 +1,13 @@
 """Decide which columns of a long table are the time, the track, the states and the inputs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from sdeid.data.reading import cells, dates, headings
-from sdeid.data.reading.stamps import Stamps, find_stamps, is_row_index, rises
-from sdeid.data.reading.table import Column, Columns, Table, as_option, listed, no_states
+from sdeid.data.reading.stamps import Stamps, find_time, has_fractions, read_stamps, rises
+from sdeid.data.reading.table import FILE, PART, Column, Options, Table, as_option, counted
 from sdeid.errors import SdeidError
 
 _MAX_UNNAMED_STATES = 6  # more columns than this are as likely to be tracks
@@ -16,108 +17,146 @@ _MAX_UNNAMED_STATES = 6  # more columns than this are as likely to be tracks
 class Roles:
     stamps: Stamps | None
     track: list[Column]
+    group: list[Column]
     states: list[Column]
-    inputs: list[Column] = field(default_factory=list)
-    is_open: bool = False  # the states were not named, so some may yet prove to be inputs
-    may_drop_constants: bool = False
+    inputs: list[Column]
+    is_open: bool  # the states were not named, so some may yet prove to be none
+    is_export: bool  # of a known program, which may write coordinates that it does not use
 
 
-def assign(table: Table, given: Columns, has_dt: bool) -> Roles:
-    if table.uneven_rows:
-        raise SdeidError(table.uneven_rows)
+def assign(table: Table, options: Options) -> Roles:
+    given = options.columns
     chosen = {option: table.select(option, keys) for option, keys in vars(given).items()}
+    group = chosen.pop("group")  # it may also be the track, or an input
     taken = [column for columns in chosen.values() for column in columns]
     if twice := [column for column in taken if taken.count(column) > 1]:
         raise SdeidError(f"The columns.* options name {twice[0]} twice. Give it one role.")
-    free = [column for column in table.columns if column not in taken and not is_empty(column)]
-    is_ours = [column.heading.rstrip("_") for column in table.columns[:2]] == ["track", "t"]
-    is_tracker = _is_tracker_export(table) and not is_ours
+    free = [c for c in table.columns if c not in taken + group and table[c].notna().any()]
+    is_simulated = [column.heading.rstrip("_") for column in table.columns[:2]] == ["track", "t"]
     track = chosen["track"]
     if given.track is None:
-        track = [c for c in free if c.number == 0] if is_ours else _named_tracks(free)
+        track = [c for c in free if c.number == 0] if is_simulated else _named_tracks(free, table)
     free = [column for column in free if column not in track]
-    stamps = find_stamps(table, free, given, bool(track), has_dt)
-    free = [column for column in free if not stamps or column not in stamps.columns]
+    time, is_counter = chosen["time"], False
+    if given.time is None:
+        time, is_counter = find_time(table, free, bool(track), options.dt is not None)
+    stamps = read_stamps(table, time, is_counter, track, options) if time else None
+    free = [column for column in free if column not in time]
     # A system's states may have any names, but they are never whole numbers throughout.
-    free = [c for c in free if (is_ours and not _is_label(c)) or not _is_bookkeeping(c)]
-    if not track and given.track is None and len(free) + len(chosen["state"]) > 1:
-        track = _unnamed_track(free, stamps, table, is_settled=given.state is not None)
-    states = chosen["state"]
+    free = [
+        column
+        for column in free
+        if (is_simulated and not _is_label(table[column]))
+        or not _is_bookkeeping(column, table, [*time, *track])
+    ]
+    if given.track is None and len(free + group + chosen["state"]) > 1:
+        track = track + _unnamed_track(free, group, track, stamps, table, given.state is not None)
+    states, exported = chosen["state"], []
     if given.state is None:
-        states = [c for c in free if c not in track and cells.holds_quantities(c)]
-        if is_tracker:
-            states = [c for c in states if headings.means(c.heading, headings.POSITION)]
-        _refuse_doubtful(states, stamps, table, bool(track))
+        states = [c for c in free if c not in track and cells.holds_quantities(table[c])]
+        exported = [] if is_simulated else _exported_states(states, table)
+        states = exported or states
+        if options.layout is None and not table.having(PART):
+            _refuse_doubtful(states, stamps, table, bool(track))
     if not states:
-        raise no_states(table.name)
-    used = {*taken, *track, *states, *(stamps.columns if stamps else [])}
-    if ignored := [column for column in table.columns if column not in used]:
-        table.notes.append(f"Ignored {listed(ignored)}.")
-    is_open = given.state is None
-    return Roles(stamps, track, states, chosen["inputs"], is_open, is_ours or is_tracker)
+        raise SdeidError(f"Found no states in {table.name}. Name them with columns.state=[...].")
+    is_open, is_export = given.state is None, bool(exported) or is_simulated
+    return Roles(stamps, track, group, states, chosen["inputs"], is_open, is_export)
 
 
-def is_empty(column: Column) -> bool:
-    if not column.is_numeric:
-        return False
-    return bool(np.isnan(column.values[:100]).all() and np.isnan(column.values).all())
+def _is_label(values: pd.Series) -> bool:
+    if cells.is_text(values):
+        return not (
+            dates.is_date(values) or dates.is_duration(values) or cells.holds_quantities(values)
+        )
+    return cells.is_numeric(values) and not has_fractions(values)
 
 
-def _is_tracker_export(table: Table) -> bool:
-    patterns = (headings.POSITION, headings.COUNTER, headings.TRACKER_EXTRA)
-    return all(any(headings.means(c.heading, p) for c in table.columns) for p in patterns)
+def _named_tracks(free: list[Column], table: Table) -> list[Column]:
+    def repeats(values: pd.Series) -> bool:  # TrackMate's ID numbers the spots
+        return any(some.nunique() < 0.9 * some.count() for some in (values.head(1000), values))
+
+    named = [c for c in free if headings.means(c.heading, headings.TRACK) and repeats(table[c])]
+    return [column for column in named if not _is_copy(column, named[: named.index(column)], table)]
 
 
-def _is_label(column: Column) -> bool:
-    if column.is_text:
-        return not dates.is_date(column) and not dates.is_duration(column)
-    return column.is_numeric and not column.has_fractions
+def _is_copy(column: Column, others: list[Column], table: Table) -> bool:
+    return any(table[column].equals(table[other]) for other in others)
 
 
-def _named_tracks(free: list[Column]) -> list[Column]:
-    named = [c for c in free if headings.means(c.heading, headings.TRACK)]
-    # TrackMate's ID numbers the spots.
-    return [column for column in named if _repeats(cells.codes(column))]
-
-
-def _repeats(values: np.ndarray) -> bool:
-    return any(len(np.unique(some)) < 0.9 * len(some) for some in (values[:1000], values))
-
-
-def _is_bookkeeping(column: Column) -> bool:
-    """Whether a column is a row number or a second clock."""
-    if is_row_index(column) or headings.means(column.heading, f"{headings.COUNTER}|id"):
+def _is_bookkeeping(column: Column, table: Table, used: list[Column]) -> bool:
+    """Whether a column is a row number, an id, a second clock, a copy or a value's error."""
+    heading, values = column.heading, table[column]
+    if headings.means(heading, rf"{headings.INDEX}|{headings.COUNTER}|(event |spot )?id"):
         return True
-    if headings.means(column.heading, f"{headings.TIME}|{headings.TIME_UNIT}"):
-        return len(headings.words(column.heading)) > 1 or rises(column, share=0.0)
-    return False
+    if headings.means(heading, f"{headings.TIME}|{headings.TIME_UNIT}"):
+        return len(headings.words(heading)) > 1 or rises(values, share=0.0)
+    if headings.means(heading, headings.CHANNEL_TIME) and rises(values):
+        return True
+    if used and values.dtype.kind == "i" and (values.head(1000).diff()[1:] == 1).all():
+        return True
+    others = [c for c in table.frame.columns[:100].to_numpy() if c.number >= 0 and c.heading]
+    stems = "|".join(headings.words(other.heading) for other in others)
+    is_error = headings.means(heading, f"({stems}) ({headings.ERROR})|({headings.ERROR}) ({stems})")
+    is_bias = heading.endswith((".bias", ".rbias", ".rct"))  # of PLUMED's
+    earlier = [other for other in others if other.number < column.number]
+    return is_error or is_bias or _is_copy(column, used + earlier, table)
+
+
+def _exported_states(candidates: list[Column], table: Table) -> list[Column]:
+    """The states of a kind of export whose other columns only describe them."""
+    for wanted, *signs in headings.EXPORTS:
+        states = [column for column in candidates if headings.means(column.heading, wanted)]
+        is_known = all(any(headings.means(c.heading, s) for c in table.columns) for s in signs)
+        # A weather station has a longitude too, but stays there.
+        if is_known and any(table[column].head(20_000).nunique() > 1 for column in states):
+            _hide_outliers(states, table)
+            return states
+    return []
+
+
+def _hide_outliers(states: list[Column], table: Table) -> None:
+    """Movebank keeps the fixes that were marked as outliers, with visible = false."""
+    for column in [column for column in table.columns if column.heading == "visible"]:
+        if (is_hidden := table[column].isin([0, "false", "False", "FALSE"])).any():
+            for state in states:
+                table.frame[state] = table[state].mask(is_hidden)
+            table.notes.append(f"Emptied {counted(is_hidden.sum(), 'row')} marked as not visible.")
 
 
 def _unnamed_track(
-    free: list[Column], stamps: Stamps | None, table: Table, is_settled: bool
+    free: list[Column],
+    group: list[Column],
+    track: list[Column],
+    stamps: Stamps | None,
+    table: Table,
+    is_settled: bool,
 ) -> list[Column]:
-    """A column of labels that behaves as a track's, whatever its heading."""
-    for column in filter(_is_label, free[:40]):
-        if column.is_text and cells.holds_quantities(column):
-            continue
-        labels = cells.codes(column)
-        distinct = len(np.unique(labels))
-        if np.isnan(labels).any() or not 1 < distinct <= len(labels) / 2:
+    """A column of labels that behaves as a track's, or tells apart tracks that share an id."""
+    labelled = [
+        c for c in free[:40] if _is_label(table[c]) and (cells.is_text(table[c]) or not track)
+    ]
+    for column in [c for c in group if stamps and c not in track] + labelled:
+        labels, is_text = table.codes(column), cells.is_text(table[column])
+        distinct = labels.max() + 1
+        if labels.min() < 0 or not 1 < distinct <= len(labels) / 2:
             continue
         is_grouped = np.count_nonzero(np.diff(labels)) + 1 == distinct
-        if stamps is None and column.is_text and is_grouped:
-            return [column]
-        if stamps is None and (column.is_text or is_grouped) and not is_settled:
-            raise SdeidError(
-                f"Does {column} of {table.name} tell the tracks apart? If so, set "
-                f"columns.track={column.key}; if not, name the states with columns.state=[...]."
-            )
+        if stamps is None and not track:
+            if is_text and is_grouped:
+                return [column]
+            if (is_text or is_grouped) and not is_settled:
+                raise SdeidError(
+                    f"Does {column} of {table.name} tell the tracks apart? If so, set "
+                    f"columns.track={column.key}; if not, name the states with columns.state=[...]."
+                )
         # Numbers under a heading, one a track, are more likely a setting: an input.
-        if stamps and (column.is_text or not column.heading or not is_grouped):
-            moments = len(np.unique(stamps.values))
-            pairs = len(np.unique(stamps.values + 1j * labels))
-            is_steady = is_grouped or column.is_text or pairs > 0.5 * moments * distinct
-            if pairs == len(labels) and is_steady and (moments < pairs or is_grouped):
+        if stamps and (is_text or not column.heading or not is_grouped or column in group):
+            keys = table.frame[track + table.having(FILE, PART)].assign(time=stamps.values)
+            moments = len(keys.drop_duplicates())
+            is_steady = is_grouped or is_text or len(labels) > 0.5 * moments * distinct
+            is_needed = moments < len(labels) or (is_grouped and not track)
+            if is_steady and is_needed and not keys.assign(label=labels).duplicated().any():
                 return [column]
     return []
 
@@ -129,15 +168,15 @@ def _refuse_doubtful(
     is_wide = len(states) > _MAX_UNNAMED_STATES and is_unnamed
     named_as_tracks = sum(headings.means(c.heading, headings.ONE_TRACK) for c in states) > 1
     named_as_tracks |= headings.are_replicates([c.heading for c in states])
-    if (is_wide or named_as_tracks) and table.layout is None and not has_tracks:
+    if (is_wide or named_as_tracks) and not has_tracks:
         raise SdeidError(
-            f"Cannot tell the layout of {table.name} ({len(table):,} × {len(table.columns):,}). "
+            f"Cannot tell the layout of {table.name}, with {len(table.columns):,} columns. "
             "Set layout=rows (a track per row), layout=columns (a track per column) "
             "or layout=long (a state per column)."
         )
-    for column in states if stamps is None and len(states) > 1 and not table.layout else []:
-        if rises(column):
-            others = as_option([other for other in states if other is not column])
+    for column in states if stamps is None and states[1:] else []:
+        if rises(table[column]):
+            others = as_option([other for other in states if other != column])
             raise SdeidError(
                 f"The values in {column} run one way, as times do. Set columns.time={column.key}, "
                 f"or name the states, as in columns.state={others}."

@@ -12,72 +12,63 @@ def usual_step(steps: np.ndarray) -> float:
     return float(np.quantile(steps[steps > 0], 0.5, method="lower"))
 
 
-def even_clock(times: np.ndarray, first: np.ndarray) -> tuple[np.ndarray, float, float] | None:
-    """The times, step and resolution of the even clock that rounds to `times`, if there is one."""
-    runs = _runs(times, first)
-    if runs is None:
-        return None
-    starts, lengths, resolution = runs
-    # Fit one slope to all the runs between gaps, each with its own intercept.
-    ticks = np.arange(len(times)) - (starts + (lengths - 1) / 2).repeat(lengths)
-    middles = np.add.reduceat(times, starts) / lengths
-    centred = times - middles.repeat(lengths)
-    fitted = float(ticks @ centred / (ticks @ ticks))
-    for step in (_simplest(fitted, resolution / lengths.max()), fitted):
-        errors = centred - step * ticks
-        spread = np.maximum.reduceat(errors, starts) - np.minimum.reduceat(errors, starts)
-        if step > 0 and spread.max() <= (1.1 if step == fitted else 1.001) * resolution:
-            break
-    else:
-        return None
-    del centred, errors
-    begins = (middles - step * (lengths - 1) / 2) / step
-    begins -= begins.min()
-    begins = np.where(np.abs(begins - begins.round()) < resolution / step, begins.round(), begins)
-    even = step * (ticks + (begins + (lengths - 1) / 2).repeat(lengths))
-    return (even, step, resolution) if (np.diff(even)[~first[1:]] > 0).all() else None
-
-
-def _runs(times: np.ndarray, first: np.ndarray) -> tuple[np.ndarray, np.ndarray, float] | None:
-    """The starts and lengths of the runs of rows without a gap, and the stamps' resolution."""
+def even_clock(
+    times: np.ndarray, first: np.ndarray, origin: float
+) -> tuple[np.ndarray, float] | None:
+    """The times and step of the even clock that rounds to `times`, if there is one."""
     steps, inside = np.diff(times), ~first[1:]
-    usual = usual_step(steps[inside])
-    deviations = np.abs(steps - usual)
-    resolution = _resolution(steps[inside], deviations[inside], usual)
-    if resolution is None:
+    usual, has_repeats = usual_step(steps[inside]), (steps[inside] == 0).mean() > 0.02
+    is_off = inside & (np.abs(steps - usual) > _EXACT * usual)
+    if not is_off.any():
         return None
-    regular = inside & (deviations <= 1.01 * resolution)
-    if resolution > 0.99 * usual and (steps[inside] == 0).any():
-        regular &= steps < 1.5 * usual
+    grain = _resolution(times, origin, usual)
+    grain = np.maximum(grain, steps[steps > 0].min()) if has_repeats else grain
+    regular = inside & (np.abs(steps - usual) <= 1.01 * np.maximum(grain[1:], usual * (steps == 0)))
+    regular &= steps < 1.5 * np.maximum(grain[1:], usual) if has_repeats else True
     starts, lengths = lengths_of(np.r_[True, ~regular])
-    if regular.sum() < inside.sum() / 2 or (resolution > _FINE * usual and lengths.max() < 15):
+    # Steps of 1 and 2 may be dropped frames. Rounding is not rare, and holds over long runs.
+    is_common = (is_off & regular).sum() > 0.1 * inside.sum() or (steps[inside] == 0).any()
+    is_clear = grain.max() <= _FINE * usual or (is_common and lengths.max() >= 15)
+    if not (is_clear and (is_off & regular).any() and regular.sum() > inside.sum() / 2):
         return None
-    return starts, lengths, resolution
+
+    # Fit one slope to all the runs between gaps, each with its own intercept.
+    ticks, weights = np.arange(len(times)) - starts.repeat(lengths), grain**-2
+    middles = np.add.reduceat(weights * ticks, starts) / np.add.reduceat(weights, starts)
+    levers = weights * (ticks - middles.repeat(lengths))
+    fitted = float(levers @ (times - times[starts].repeat(lengths)) / (levers @ ticks))
+    for step in (*_simpler(fitted, grain.max() / lengths.max()), fitted):
+        reach = (0.55 if step == fitted else 0.5005) * grain
+        earliest = np.maximum.reduceat(times - step * ticks - reach, starts)
+        latest = np.minimum.reduceat(times - step * ticks + reach, starts)
+        if step > 0 and (earliest <= latest).all():
+            begins = (earliest + latest - (earliest + latest).min()) / (2 * step)
+            is_whole = np.abs(begins - begins.round()) < grain[starts] / step
+            even = step * (ticks + np.where(is_whole, begins.round(), begins).repeat(lengths))
+            return (even, step) if (np.diff(even)[inside] > 0).all() else None
+    return None
 
 
-def _resolution(steps: np.ndarray, deviations: np.ndarray, usual: float) -> float | None:
-    """To what the stamps may have been rounded. Rounding leaves few different steps."""
-    if (steps == 0).mean() > 0.02:
-        return usual
-    off = deviations[deviations > _EXACT * usual]
-    fine = off[off <= _FINE * usual]
-    if len(fine):
-        largest = float(fine.max())
-        is_rounded = largest < 0.01 * usual or len(np.unique((fine / largest).round(2))) <= 8
-        return float(np.ptp(steps[deviations <= largest])) if is_rounded else None
-    if not len(off) or off.min() > 1.01 * usual:
-        return None
-    # Steps of 1 and 2 may be dropped frames. Rounding is to a decimal place, and is not rare.
-    least = float(off.min())
-    is_decimal = abs(np.log10(least) - round(np.log10(least))) < 1e-4
-    return least if is_decimal and (off < 1.01 * least).sum() > 0.1 * len(steps) else None
+def _resolution(times: np.ndarray, origin: float, usual: float) -> np.ndarray:
+    """Of each stamp: its last decimal, its last significant digit, or that of a 32-bit float."""
+    stamps, some = times + origin, slice(None, None, 1 + len(times) // 10_000)
+
+    def grain(values: np.ndarray, unit: np.ndarray) -> np.ndarray:
+        for k in range(12):
+            rest = np.abs((values[some] / unit[some]).round(k) * unit[some] - values[some])
+            if rest.max() < 1e-5 * usual:
+                return unit / 10**k
+        return 0 * unit
+
+    size = np.abs(stamps).clip(usual)
+    decade = 10 ** np.floor(np.log10(size))
+    written = grain(times, np.full(len(times), 10 ** np.ceil(np.log10(usual))))
+    written = np.maximum(written, grain(stamps, decade)) if np.ptp(decade) else written
+    return np.maximum(written, np.minimum(2 * np.finfo("f").eps * size, 0.01 * usual))
 
 
-def _simplest(step: float, tolerance: float) -> float:
-    """The step or rate with the fewest digits, such as 1/30, that the stamps allow."""
-    for digits in range(1, 5) if step > 0 else []:
-        near = [float(f"{step:.{digits}g}"), 1 / float(f"{1 / step:.{digits}g}")]
-        best = min(near, key=lambda candidate: abs(candidate - step))
-        if abs(best - step) <= tolerance:
-            return best
-    return step
+def _simpler(step: float, tolerance: float) -> list[float]:
+    """Steps or rates of few digits, such as 1/30, that lie within the tolerance."""
+    forms = [f".{digits}g" for digits in range(1, 5) if step > 0]
+    near = [s for f in forms for s in (float(format(step, f)), 1 / float(format(1 / step, f)))]
+    return [candidate for candidate in dict.fromkeys(near) if abs(candidate - step) <= tolerance]

@@ -3,16 +3,20 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from sdeid.data.reading import cells, dates, headings
-from sdeid.data.reading.table import Column, Columns, Table, listed
+from sdeid.data.reading.table import FILE, PART, Column, Options, Table, listed
 from sdeid.errors import SdeidError
+
+_LOOKED_AT = 20_000  # rows
 
 
 @dataclass
 class Stamps:
     columns: list[Column]  # one, or a date and a time of day
     values: np.ndarray  # less the earliest; NaN where missing
+    origin: float  # the earliest; dates count from 1970
     unit: str = ""
     is_counter: bool = False  # it numbers the rows, in no unit of time
     is_calendar: bool = False  # dates a day or more apart
@@ -22,57 +26,56 @@ class Stamps:
         return listed(self.columns)
 
 
-def find_stamps(
-    table: Table, free: list[Column], given: Columns, has_tracks: bool, has_dt: bool = False
-) -> Stamps | None:
-    """The times that the user names, or else the best that the `free` columns offer."""
-    if given.time is not None:
-        return _read(table.select("time", given.time), table)
-    days, clocks = (
-        [c for c in free if is_kind(c)] for is_kind in (dates.is_date, dates.is_duration)
-    )
-    named = [column for column in free if _is_named_time(column)]
+def find_time(
+    table: Table, free: list[Column], has_tracks: bool, has_dt: bool
+) -> tuple[list[Column], bool]:
+    """The best of the `free` columns to order the rows by, and whether it only counts them."""
+    days = [column for column in free if dates.is_date(table[column])]
+    clocks = [column for column in free if dates.is_duration(table[column])]
+    named = [column for column in free if _is_named_time(column, table)]
     named.sort(key=lambda column: (column.heading != "t_", column.heading != "t"))
     if numeric := [column for column in named if column not in days + clocks]:
-        return _read(numeric[:1], table)
+        return numeric[:1], False
     if days or clocks:
-        return _read(sorted(days, key=lambda column: column not in named)[:1] + clocks[:1], table)
+        return sorted(days, key=lambda column: column not in named)[:1] + clocks[:1], False
     counters = [column for column in free if headings.means(column.heading, headings.COUNTER)]
-    rising = [column for column in free[: len(free) * (len(free) > 1)] if rises(column)]
+    rising = [column for column in free if free[1:] and rises(table[column])]
     for column in rising:
-        if is_row_index(column):
-            is_time = column.has_fractions
+        steps, is_index = (
+            table[column].head(_LOOKED_AT).diff(),
+            headings.means(column.heading, headings.INDEX),
+        )
+        if is_index:
+            is_time = has_fractions(table[column])
         else:
             # Uneven steps may be those of a state that only grows, the more so if dt is given.
-            is_only_hope = not column.heading and not has_dt and len(rising) == 1
-            is_time = is_only_hope or _is_even(column)
-        if is_time and not _counts_in_ones(column.values):
-            return _read([column], table)
+            is_even = np.isclose(steps, steps.quantile(0.5, "lower"), 1e-3, 0).mean() > 0.4
+            is_time = is_even or (not column.heading and not has_dt and len(rising) == 1)
+        if is_time and steps.abs().median() != 1 and column not in counters:
+            return [column], False
         # A row index runs through all tracks at once, so its gaps are not theirs.
-        if not has_tracks if is_row_index(column) else is_time:
+        if not has_tracks if is_index else is_time:
             counters.append(column)
-    return _read(counters[:1], table, is_counter=True) if counters else None
+    return counters[:1], True
 
 
-def is_row_index(column: Column) -> bool:
-    return headings.means(column.heading, headings.INDEX)
+def has_fractions(values: pd.Series) -> bool:
+    return bool((values.head(_LOOKED_AT) % 1 > 0).any())
 
 
-def _is_named_time(column: Column) -> bool:
+def _is_named_time(column: Column, table: Table) -> bool:
     # A capital T is as often a temperature, and "days" may be what was measured.
     if column.heading.split(" ")[0] == "T" or headings.means(column.heading, headings.TIME_UNIT):
-        return rises(column, share=0.0)
+        return rises(table[column], share=0.0)
     return headings.means(column.heading, headings.TIME)
 
 
-def rises(column: Column, share: float = 0.5) -> bool:
+def rises(column: pd.Series, share: float = 0.5) -> bool:
     """Whether a column runs one way, as a clock does, in over `share` of its steps.
 
     It may stand still or start again. No noisy state does that.
     """
-    if not column.is_numeric:
-        return False
-    values = column.values[:20_000]
+    values = column.to_numpy()[:_LOOKED_AT] if cells.is_numeric(column) else np.zeros(0)
     values = values[np.isfinite(values)]
     for forward in (values, -values):
         steps = np.diff(forward)
@@ -86,61 +89,45 @@ def rises(column: Column, share: float = 0.5) -> bool:
     return False
 
 
-def _counts_in_ones(values: np.ndarray) -> bool:
-    return bool(np.nanmedian(np.abs(np.diff(values[:20_000]))) == 1)
-
-
-def _is_even(column: Column) -> bool:
-    """Whether the usual step is as common as it is in rounded stamps."""
-    steps = np.diff(column.values[:20_000])
-    usual = np.nanquantile(steps, 0.5, method="lower")
-    return bool(np.isclose(steps, usual, rtol=1e-3, atol=0).mean() > 0.4)
-
-
-def _read(columns: list[Column], table: Table, is_counter: bool = False) -> Stamps:
-    if not columns or (len(columns) > 1 and not all(map(dates.is_duration, columns[1:]))):
+def read_stamps(
+    table: Table, columns: list[Column], is_counter: bool, track: list[Column], options: Options
+) -> Stamps:
+    column, *clock = columns
+    if clock[1:] or (clock and not dates.is_duration(table[clock[0]])):
         raise SdeidError("Give columns.time one column, or a date and a time of day.")
-    column = columns[0]
-    is_compact = column.is_numeric and "dat" in column.heading.lower()
-    if dates.is_date(column) or (is_compact and dates.is_compact_date(column.values)):
-        moments = dates.to_dates(column, table)
-        if len(columns) > 1:
-            moments = moments.astype("M8[D]") + dates.to_durations(columns[1], table)
-    elif dates.is_duration(column):
-        moments = dates.past_midnight(dates.to_durations(column, table))
-    else:
-        values = cells.finite_numbers(column, table)
-        _require_some(~np.isnan(values), column)
-        unit = "" if is_counter else headings.time_unit(column.heading)
-        return Stamps(columns, _less_earliest(values), unit, is_counter)
-    _require_some(~np.isnat(moments), column)
-    return _from_moments(columns, moments)
-
-
-def _require_some(present: np.ndarray, column: Column) -> None:
-    if not present.any():
+    values, has_dt = table[column], options.dt is not None
+    if values.isna().all():
         raise SdeidError(f"The times in {column} are all missing. Remove it, and give dt=.")
-
-
-def _less_earliest(values: np.ndarray) -> np.ndarray:
-    earliest = np.nanmin(values)
-    elapsed = (values - earliest).astype(float, copy=False)
-    if values.dtype.kind == "f" and abs(earliest) > 100 * np.nanmax(elapsed):
+    if dates.is_date(values) or ("dat" in column.heading.lower() and dates.is_compact_date(values)):
+        moments = dates.to_dates(column, table)
+        if clock:
+            seconds = dates.to_seconds(clock[0], table, True, has_dt)
+            moments = moments.dt.normalize() + pd.to_timedelta((seconds * 1e6).round(), unit="us")
+        tracks = track + table.having(FILE, PART)
+        return _from_dates(columns, dates.in_utc(moments, options.timezone, tracks, column, table))
+    if dates.is_duration(values):
+        numbers, unit = dates.to_seconds(column, table, False, has_dt).to_numpy(), "s"
+    else:
+        numbers, unit = table.numbers(column), headings.time_unit(column.heading)
+    earliest = np.nanmin(numbers)
+    elapsed = (numbers - earliest).astype(float, copy=False)
+    if numbers.dtype.kind == "f" and abs(earliest) > 100 * np.nanmax(elapsed):
         # An epoch's float is off in its last digits. The decimals that were written are not.
         error = np.spacing(abs(earliest))
         rounded = elapsed.round(int(-np.log10(4 * error)))
-        return rounded if np.nanmax(np.abs(rounded - elapsed)) <= error else elapsed
-    return elapsed
+        elapsed = rounded if np.nanmax(np.abs(rounded - elapsed)) <= error else elapsed
+    return Stamps(columns, elapsed, float(earliest), "" if is_counter else unit, is_counter)
 
 
-def _from_moments(columns: list[Column], moments: np.ndarray) -> Stamps:
-    known = moments[~np.isnat(moments)]
-    seconds = (moments - known.min()) / np.timedelta64(1, "s")
+def _from_dates(columns: list[Column], series: pd.Series) -> Stamps:
+    moments, known = series.to_numpy(), series.dropna().to_numpy()
     steps = np.diff(np.unique(known[:100_000])) / np.timedelta64(1, "h")
-    if moments.dtype.kind == "m" or not len(steps) or np.median(steps) < 23:
-        return Stamps(columns, seconds, "s")
+    hours = np.median(steps) if len(steps) else 0
+    unit = np.timedelta64(1, "s" if hours < 23 else "D")
+    values, origin = (moments - known.min()) / unit, (known.min() - np.datetime64(0, "s")) / unit
+    if hours < 23:
+        return Stamps(columns, values, float(origin), "s")
     # Local midnights fall on the day before in UTC, so any two days may be the weekend.
     weekdays = np.bincount(known.astype("M8[D]").astype(int) % 7, minlength=7)
-    has_weekend = (weekdays + np.roll(weekdays, 1)).min() <= 0.02 * len(known)
-    skips_weekends = bool(has_weekend and np.median(steps) < 26)
-    return Stamps(columns, seconds / 86400, "days", is_calendar=True, skips_weekends=skips_weekends)
+    skips = bool((weekdays + np.roll(weekdays, 1)).min() <= 0.02 * len(known) and hours < 26)
+    return Stamps(columns, values, float(origin), "days", is_calendar=True, skips_weekends=skips)

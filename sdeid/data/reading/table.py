@@ -1,124 +1,168 @@
-"""The form that every source takes before its columns are given their roles."""
+"""What the user says of a source, and the form that every source takes once it is open."""
 
-from __future__ import annotations
-
+import functools
 import numbers
-from collections.abc import Callable
+import zoneinfo
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from sdeid.errors import SdeidError, unknown
+from sdeid.data.reading import cells, limits
+from sdeid.errors import SdeidError, require_count, unknown
 
 
 @dataclass(frozen=True)
 class Columns:
-    """What the user says of the columns. Each goes by its name or its 0-based number."""
+    """What the user says of the columns: one or a list, each by its name or 0-based number."""
 
     time: Any = None
-    state: Any = None  # one or a list
-    track: Any = None  # one, or a list that identifies a track together
-    inputs: Any = None  # one or a list
+    state: Any = None
+    track: Any = None
+    inputs: Any = None
+    group: Any = None  # the condition of each track
 
 
-@dataclass(eq=False)
+@dataclass
+class Options:
+    dt: float | None
+    columns: Columns
+    layout: str | None
+    sep: str | None = None
+    decimal: str | None = None
+    skiprows: int = 0
+    timezone: str | None = None
+    metres: bool = False
+
+    def __post_init__(self) -> None:
+        self.sep = {"tab": "\t", "\\t": "\t", "space": " "}.get(str(self.sep), self.sep)
+        if self.sep is not None and not (len(str(self.sep)) == 1 and str(self.sep).isascii()):
+            raise SdeidError(f"sep is {self.sep!r}. Set it to one character, tab or space.")
+        if self.decimal not in (None, ".", ","):
+            raise SdeidError(f"decimal is {self.decimal!r}. Set it to a point or a comma.")
+        if self.layout not in (None, *(layouts := ("long", "columns", "rows"))):
+            raise unknown("layout", self.layout, layouts)
+        if self.timezone is not None and self.timezone not in zoneinfo.available_timezones():
+            raise SdeidError(f"Unknown timezone '{self.timezone}'. Write it like Europe/Berlin.")
+        require_count("skiprows", self.skiprows, least=0, most=limits.MAX_ROWS)
+
+
+@dataclass(frozen=True)
 class Column:
-    heading: str  # empty if it has none
+    """The label of a column in a table's frame. Headings alone may repeat, or be empty."""
+
     number: int
-    values: Any  # a NumPy array of numbers, dates or durations, or an Arrow array of text
-
-    @property
-    def is_text(self) -> bool:
-        return not isinstance(self.values, np.ndarray)
-
-    @property
-    def is_numeric(self) -> bool:
-        return not self.is_text and self.values.dtype.kind in "fi"
-
-    @property
-    def has_fractions(self) -> bool:
-        head = self.values[:20_000]
-        return bool((np.floor(head) < head).any())
+    heading: str
 
     @property
     def key(self) -> str:
         """What names the column in an option."""
-        return self.heading if self.heading.isidentifier() else str(self.number)
+        return self.heading if self.heading.replace("-", "_").isidentifier() else str(self.number)
 
     def __str__(self) -> str:
         return f"column '{self.heading[:60]}'" if self.heading else f"column {self.number}"
 
 
-def _none() -> np.ndarray:
-    return np.zeros(0, int)
+# Where a row comes from travels with it, in columns that a table has only if it needs them.
+FILE = Column(-1, "file")
+PART = Column(-2, "part")  # the array, or the column or row of a wide table
+LINE = Column(-3, "line")  # of text
+BLOCK = Column(-4, "block")  # how many blank lines lie above
 
 
 @dataclass
 class Table:
     name: str
-    columns: list[Column]
-    place: Callable[[int], str]  # where the user finds a row, such as "line 7 of a.csv"
-    joins: np.ndarray = field(default_factory=_none)  # rows that begin another file or array
-    after_blank: np.ndarray = field(default_factory=_none)  # rows that follow a blank line
-    layout: str | None = None  # if the source's shape settles it
-    uneven_rows: str = ""  # the error to give if rows of different lengths will not do
+    frame: pd.DataFrame
     notes: list[str] = field(default_factory=list)
+    periods: dict[str, float] = field(default_factory=dict)  # by heading
 
-    def __len__(self) -> int:
-        return len(self.columns[0].values) if self.columns else 0
+    def __getitem__(self, column: Column) -> pd.Series:
+        return self.frame[column]
 
     @property
-    def parts(self) -> np.ndarray:
-        """The number of the file or array that each row comes from."""
-        lengths = np.diff([0, *self.joins, len(self)])
-        return np.arange(len(lengths), dtype=np.int32).repeat(lengths)
+    def columns(self) -> list[Any]:
+        return [column for column in self.frame.columns.to_numpy() if column.number >= 0]
+
+    def having(self, *columns: Column) -> list[Column]:
+        return [column for column in columns if column in self.frame]
+
+    def place(self, row: int) -> str:
+        """Where the user finds a row, such as "line 7 of a.csv"."""
+        source = self.frame.iloc[row].to_dict()
+        name = source.get(FILE, self.name)
+        if LINE in source:
+            return f"line {int(source[LINE])} of {name}"
+        keys = self.frame[self.having(FILE, PART)].iloc[: row + 1]
+        track = f" of track {source[PART]}" if PART in source else ""
+        return f"row {(keys == keys.iloc[-1]).all(axis=1).sum() - 1}{track} of {name}"
+
+    def codes(self, column: Column) -> np.ndarray:
+        """A number for each distinct label in a column, and -1 where it is missing."""
+        return pd.factorize(self[column])[0]
+
+    def labels(self, columns: list[Column], rows: Any) -> pd.Series:
+        """What the columns together say in those rows, as text."""
+        texts = (cells.as_text(self[column].iloc[rows]) for column in columns)
+        return functools.reduce(lambda left, right: left + ":" + right, texts)
+
+    def numbers(self, column: Column) -> np.ndarray:
+        """A column that must hold finite numbers, with NaN where they are missing."""
+        values = self[column]
+        values, is_stray = cells.to_numbers(values) if cells.is_text(values) else (values, False)
+        is_bad = np.isinf(values) | is_stray if cells.is_numeric(values) else values.notna()
+        remedy = "Correct or empty it, or choose other columns with columns.state=[...]."
+        self.refuse(is_bad, column, f"is not a finite number. {remedy}")
+        return values.to_numpy()
+
+    def refuse(self, is_bad: Any, column: Column, complaint: str) -> None:
+        if is_bad.any():
+            row = int(np.argmax(is_bad))
+            cell = str(self[column].iloc[row])[:40]
+            raise SdeidError(f"'{cell}' in {column}, {self.place(row)}, {complaint}")
 
     def select(self, option: str, keys: Any) -> list[Column]:
         """The columns that the value of `columns.<option>` names."""
-        if keys is None:
-            return []
-        return [self._find(option, key) for key in (keys if _is_list(keys) else [keys])]
+        if np.iterable(keys) and not isinstance(keys, str):
+            return [self._find(option, key) for key in keys]
+        return [] if keys is None else [self._find(option, keys)]
 
     def _find(self, option: str, key: Any) -> Column:
-        if isinstance(key, numbers.Integral) and 0 <= int(key) < len(self.columns):
-            return self.columns[int(key)]
-        for spell in (str.strip, lambda heading: heading.split("(")[0].strip().casefold()):
-            found = [c for c in self.columns if c.heading and spell(c.heading) == spell(str(key))]
-            if len(found) == 1:
+        columns = self.columns
+        if isinstance(key, numbers.Integral) and 0 <= int(key) < len(columns):
+            return columns[int(key)]
+        for spell in (str.strip, lambda name: name.split("(")[0].strip().replace(" ", "_").lower()):
+            found = [c for c in columns if c.heading and spell(c.heading) == spell(str(key))]
+            if found and all(self[other].equals(self[found[0]]) for other in found[1:]):
                 return found[0]
             if found:
                 choices = " or ".join(str(column.number) for column in found)
                 raise SdeidError(f"Several columns are '{key}'. Set columns.{option} to {choices}.")
         if isinstance(key, str) and key.isdecimal():
             return self._find(option, int(key))
-        names = [column.heading or str(column.number) for column in self.columns[:40]]
+        names = [column.heading or str(column.number) for column in columns[:40]]
         raise unknown(f"column in columns.{option}:", key, names)
 
 
-def _is_list(keys: Any) -> bool:
-    return np.iterable(keys) and not isinstance(keys, str)
+def labelled(frame: pd.DataFrame, headings: list[str]) -> pd.DataFrame:
+    labels: list[Any] = [Column(k, heading) for k, heading in enumerate(headings)]
+    return frame.set_axis(labels, axis=1).reset_index(drop=True)
 
 
 def listed(columns: list[Column]) -> str:
     """Columns as a note names them."""
-    names = ", ".join(str(column).removeprefix("column ") for column in columns[:12])
-    return f"column{'s' * (len(columns) > 1)} {names}{', ...' * (len(columns) > 12)}"
+    names = ", ".join(str(column).removeprefix("column ") for column in columns)
+    return f"columns {names}" if len(columns) > 1 else f"column {names}"
+
+
+def as_option(columns: list[Column]) -> str:
+    return f"[{','.join(column.key for column in columns[:8])}{',...' if columns[8:] else ''}]"
+
+
+def counted(count: Any, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{int(count):,} {noun}s"
 
 
 def no_rows(name: str) -> SdeidError:
     return SdeidError(f"{name} is empty, or has no rows of numbers. Give data= a table of numbers.")
-
-
-def no_states(name: str) -> SdeidError:
-    return SdeidError(f"Found no column of states in {name}. Name them with columns.state=[...].")
-
-
-def as_option(columns: list[Column]) -> str:
-    return (
-        "[" + ",".join([column.key for column in columns[:6]] + ["..."] * (len(columns) > 6)) + "]"
-    )
-
-
-def counted(count: Any, noun: str) -> str:
-    return f"{int(count):,} {noun}{'s' * (int(count) != 1)}"

@@ -1,177 +1,242 @@
-"""Read a text file into a table, a block at a time so that its text is never all in memory."""
+"""Read a text file: settle its separator and decimal mark, and have pandas parse its rows."""
 
 import csv
+import io
+import re
 from collections.abc import Iterator
-from itertools import zip_longest
-from pathlib import Path
-from typing import Any, TextIO
+from dataclasses import dataclass
+from itertools import chain, compress, islice, zip_longest
+from typing import IO, Any
 
 import chardet
 import numpy as np
-import pyarrow as pa
-import pyarrow.csv
+import pandas as pd
 
-from sdeid.data.reading import cells, limits
-from sdeid.data.reading.dialect import COMMENT, Dialect
-from sdeid.data.reading.preamble import Preamble, study
-from sdeid.data.reading.table import Column, Table, counted, no_rows
+from sdeid.data.reading import cells, header, limits
+from sdeid.data.reading.header import Row
+from sdeid.data.reading.table import BLOCK, LINE, Options, Table, labelled, no_rows
 from sdeid.errors import SdeidError
 
-_BLOCK = 1 << 22
-_SAMPLE = 1 << 16
-_SAMPLE_LINES = 400
 # A table has too few letters to tell all code pages apart: the µ of Windows would pass for Thai.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+# Spreadsheets write #N/A and #DIV/0! in cells, and sep=; on the first line.
+_COMMENT = re.compile(rf'[ \t]*"?(?:(?!{header.SPREADSHEET_ERROR}|#N/A)#|%|//|sep=|@\s|@TYPE|```)+')
+_SEPARATORS = ";\t|, "  # a space stands for any run of spaces and tabs
+_SPACED_CELL = re.compile(r'"[^"]*"|(?i:date time\b)|[^\s(\[]\S* [(\[].*?[)\]]|\S+')
+_SPACE_IN_STAMP = re.compile(r"(?<=\d\d[-/.]\d\d) (?=\d\d?:\d\d)|(?<=[-/.]\d{4}) (?=\d\d?:\d\d)")
+_BLOCK = 1 << 18  # characters; the header must lie in the first block
+_CHUNK = 1 << 20  # cells
 
 
-def read_text(path: Path) -> Table:
-    with path.open("rb") as file:
-        encoding = chardet.detect(file.read(_SAMPLE), include_encodings=_ENCODINGS)["encoding"]
-    if encoding is None:
-        raise SdeidError(f"{path.name} is not text, npy, npz or Parquet. Save it as CSV in UTF-8.")
-    with path.open(encoding=encoding, errors="replace") as text:
-        try:
-            return _read(_blocks(text, path.name), path.name)
-        except csv.Error as error:
-            raise SdeidError(f"Cannot read {path.name}: {error}. Check its quotes.") from None
+@dataclass
+class _Head:
+    """What the first block of a file shows."""
+
+    sep: str
+    decimal: str
+    above: list[str]  # the lines above the first row
+    titles: list[str]  # those of them that are no comments
+    names: Row
+    body: list[Row]
 
 
-def _blocks(text: TextIO, name: str) -> Iterator[str]:
-    while block := text.read(_BLOCK):
-        rest = text.readline(limits.MAX_LINE + 1)
-        limits.require_at_most(len(rest), limits.MAX_LINE, "characters on a line", name)
-        yield (block + rest).removeprefix("\ufeff").rstrip("\x1a")
-
-
-def _read(blocks: Iterator[str], name: str) -> Table:
-    block = next(blocks, "")
-    end = block.find("\n", 4 * _SAMPLE)
-    head = block[: end if end > 0 else None].split("\n")[:_SAMPLE_LINES]
-    preamble = study(head, name)
-    limits.require_shape(0, len(preamble.marks), name)
-    rows = _Rows(preamble, name)
-    rows.add(block[sum(len(line) + 1 for line in head[: preamble.length]) :])
-    for block in blocks:
-        rows.add(block)
-    return rows.table()
-
-
-class _Rows:
-    """The rows of a file so far, as pieces of columns."""
-
-    def __init__(self, preamble: Preamble, name: str) -> None:
-        self.preamble, self.name = preamble, name
-        self.width = len(preamble.headings) or len(preamble.marks)
-        self.next_line = preamble.length + 1
-        self.pieces: list[list[Any]] = []  # by column, then by block
-        self.lines: list[np.ndarray] = []
-        self.blank_lines: list[int] = []
-        self.uneven_rows = ""
-
-    def add(self, block: str) -> None:
-        if not block:
-            return
-        block = self.preamble.dialect.tidy(block).removesuffix("\n")
-        data = (block + "\n").encode()
-        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
-        is_blank = np.diff(ends, prepend=-1) == 1
-        numbers = np.arange(self.next_line, self.next_line + len(ends), dtype=np.int32)
-        lines = numbers[~is_blank]
-        columns = _split_quickly(data, len(lines), self.width, self.preamble.dialect)
-        if columns is None:
-            columns, lines = self._split(block)
-        else:
-            self.blank_lines += numbers[is_blank].tolist()
-        self.next_line += len(ends)
-        before = sum(map(len, self.lines))
-        limits.require_shape(before + len(lines), max(len(columns), len(self.pieces)), self.name)
-        self.pieces += [[np.full(before, np.nan)][:before] for _ in columns[len(self.pieces) :]]
-        marks = self.preamble.marks
-        for k, pieces in enumerate(self.pieces if len(lines) else []):
-            if k < len(columns):
-                pieces.append(cells.to_numbers(columns[k], marks[min(k, len(marks) - 1)]))
-            else:
-                pieces.append(np.full(len(lines), np.nan))
-        self.lines.append(lines)
-
-    def _split(self, block: str) -> tuple[list[Any], np.ndarray]:
-        """Split a block that has comments, or rows of different lengths."""
-        texts = block.split("\n")
-        reader = self.preamble.dialect.reader(
-            ["\n" if COMMENT.match(t) else t + "\n" for t in texts]
-        )
-        rows, lines, done = [], [], 0
-        for row in reader:
-            line, text, done = self.next_line + done, texts[done], reader.line_num
-            swallowed = texts[line - self.next_line + 1 : done]
-            if swallowed and len(self.preamble.dialect.split(swallowed[0])) == self.width:
-                raise SdeidError(f"A quote on line {line} of {self.name} is not closed. Close it.")
-            if not row or (text.isspace() and len(row) == 1):
-                self.blank_lines += [line] * (not text.strip())
-            elif row != self.preamble.headings:  # files that were joined repeat their header
-                if len(row) != self.width:
-                    self._note_length(row, line)
-                rows.append(row)
-                lines.append(line)
-            else:
-                self.blank_lines.append(line)
-        limits.require_shape(len(rows), max(map(len, rows), default=0), self.name)
-        columns = [pa.array(column, pa.string()) for column in zip_longest(*rows)]
-        return columns, np.array(lines, np.int32)
-
-    def _note_length(self, row: list[str], line: int) -> None:
-        # Exporters leave out empty cells at the end, but spaces do not show which cell is missing.
-        is_clear = self.preamble.headings and self.preamble.dialect.delimiter != " "
-        is_harmless = is_clear if len(row) < self.width else not "".join(row[self.width :]).strip()
-        if not is_harmless and not self.uneven_rows:
-            cells_found = counted(len(row), "cell")
-            self.uneven_rows = (
-                f"Line {line} of {self.name} has {cells_found} where another has {self.width}. "
-                "Correct it, or set layout=rows if each row is a track."
-            )
-
-    def table(self) -> Table:
-        if not any(map(len, self.lines)):
-            raise no_rows(self.name)
-        lines, name = np.concatenate(self.lines), self.name
-        columns = []
-        for k, heading in zip_longest(range(len(self.pieces)), self.preamble.headings):
-            if k is not None:
-                columns.append(Column(heading or "", k, cells.join(self.pieces[k])))
-                self.pieces[k].clear()
-        pa.default_memory_pool().release_unused()
-        after_blank = np.unique(np.searchsorted(lines, self.blank_lines))
-        after_blank = after_blank[(after_blank > 0) & (after_blank < len(lines))]
-        is_double_spaced = len(after_blank) == len(lines) - 1
-        return Table(
-            name,
-            columns,
-            lambda row: f"line {lines[row]} of {name}",
-            after_blank=after_blank[: 0 if is_double_spaced else None],
-            uneven_rows=self.uneven_rows,
-            notes=self.preamble.notes,
-        )
-
-
-def _split_quickly(data: bytes, count: int, width: int, dialect: Dialect) -> list[Any] | None:
-    """The columns of a block, if each of its `count` filled lines is a full row."""
-    if b"#" in data or b"%" in data or (b"/" in data and b"//" in data):
-        return None
-    if width == 1 and (b" " in data or b"\t" in data):  # a line of spaces is blank, not a row
-        return None
-    names = list(map(str, range(width)))
+def read_text(stream: IO[bytes], name: str, options: Options) -> Table:
+    blocks = _blocks(stream, name, options.skiprows)
+    lines = next(blocks, "").split("\n")
+    head = _study(lines, name, options)
+    first_line, is_ragged = options.skiprows + len(head.above) + 1, options.layout == "rows"
+    content, numbers, blanks = _rows(chain(["\n".join(lines[len(head.above) :])], blocks), head)
+    numbers, blanks = numbers + first_line, blanks + first_line
+    width, expected = max(map(len, [head.names, *head.body])), len(head.names or head.body[0])
+    if is_ragged:
+        sep = None if head.sep == " " else head.sep.encode()
+        width = expected = max(len(line.split(sep)) for line in content.getvalue().split(b"\n"))
+    limits.require_shape(len(numbers), width, name)
+    chunks = []
     try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(data),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=4 * _BLOCK, use_threads=False),
-            pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, quote_char=dialect.quote),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()),
-                null_values=["", "NA"],
-                strings_can_be_null=True,
-                check_utf8=False,
-            ),
+        for chunk, is_short in _parse(content, head, width, is_ragged):
+            is_uneven = chunk.iloc[:, expected:].notna().any(axis=1) | is_short
+            if not isinstance(chunk.index, pd.RangeIndex):  # pandas makes an index of spare cells
+                raise _uneven(first_line, name)
+            if is_uneven.any():
+                raise _uneven(numbers[is_uneven.idxmax()], name)
+            chunks.append(chunk.iloc[:, :expected])
+    except pd.errors.ParserError as error:
+        line = first_line - 1 + int([1, *re.findall(r"(?:line|row) (\d+)", str(error))][-1])
+        raise _unclosed(line + 1, name) if "EOF" in str(error) else _uneven(line, name) from None
+    content.close()
+    frame = pd.concat(chunks)
+    for column in frame.select_dtypes(["object", "str"]):
+        frame[column] = text = frame[column].astype("str")
+        # Two stray quotes would hide the rows between them in one cell.
+        row = rf"\n(?:.*{re.escape(head.sep)}){{{expected - 1}}}"
+        if len(frame) < len(numbers) and (hides := text.str.contains(row)).any():
+            raise _unclosed(numbers[hides.idxmax()], name)
+
+    places = {LINE: numbers[: len(frame)]}
+    gaps = np.searchsorted(blanks, places[LINE]) if any(blanks < numbers[-1]) else np.zeros(1)
+    if 0 < np.count_nonzero(np.diff(gaps)) < len(frame) - 1:  # not if the file is double-spaced
+        places[BLOCK] = gaps
+    frame = labelled(frame, [*head.names, *[""] * width][:expected]).join(pd.DataFrame(places))
+    notes = [f"The rows begin on line {first_line}."] if len(head.titles) > bool(head.names) else []
+    return Table(name, frame, notes, header.periods("\n".join(head.above)))
+
+
+def _blocks(stream: IO[bytes], name: str, skiprows: int) -> Iterator[str]:
+    """The text in whole lines, once it is known to be within the limits."""
+    size = lines = 0
+    while data := stream.read(limits.MAX_LINE + 1):  # a small archive may unpack to any size
+        ends = data.count(b"\n") or data.count(b"\r")
+        size, lines = size + len(data), lines + ends
+        limits.require_unpacked(size, name)
+        limits.require_shape(lines - 1, 1, name)
+        limits.require_at_most(0 if ends else len(data), limits.MAX_LINE, "bytes on a line", name)
+    stream.seek(0)
+    encoding = chardet.detect(stream.read(1 << 14), include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise SdeidError(f"{name} is not text. Save it as CSV, or give it its format's extension.")
+    stream.seek(0)
+    with io.TextIOWrapper(stream, encoding, "replace") as text:
+        next(islice(text, skiprows, skiprows), None)
+        while block := text.read(_BLOCK) + text.readline():
+            block = block.removeprefix("\ufeff").rstrip("\x1a")
+            if re.match(r".*\n'.*\n'", block):  # cells in single quotes
+                block = block.replace("'", '"')
+            yield re.sub(r"(?<=\d)[ \t]+# .*", "", block) if "#" in block else block
+
+
+def _study(lines: list[str], name: str, options: Options) -> _Head:
+    is_filled = (line.strip(" \t,;") and not _COMMENT.match(line) for line in lines)
+    if not (filled := list(islice(compress(range(len(lines)), is_filled), 400))):
+        raise no_rows(name)
+    late = slice(max(len(filled) // 2, len(filled) - 40), None)
+    texts = [lines[n] for n in filled]
+    sep = options.sep or _separator(texts, late, options.decimal)
+    rows = [_split(line, sep) for line in texts]
+    if (start := header.first_row(rows, rows[late])) is None:
+        raise no_rows(name)
+    body, above = rows[start:], lines[: filled[start]]
+    names = _headings(rows[:start], above, body, sep)
+    return _Head(
+        sep, options.decimal or _decimal_mark(body, sep, name), above, texts[:start], names, body
+    )
+
+
+def _split(line: str, sep: str) -> Row:
+    if sep == " ":
+        return [cell.strip('"') for cell in _SPACED_CELL.findall(_SPACE_IN_STAMP.sub("T", line))]
+    row = next(csv.reader([line], delimiter=sep, skipinitialspace=True), [])
+    return [cell.strip() for cell in row]
+
+
+def _separator(lines: list[str], late: slice, decimal: str | None) -> str:
+    """Of those that split most rows, the first to leave the fewest numbers run together."""
+    faults = {}
+    for sep in _SEPARATORS:
+        is_decimal = sep == "," and _is_one_column(lines, late, decimal)
+        rows = [_split(line[:1000], sep) for line in lines[late]]
+        if 2 * sum(len(row) > 1 for row in rows) > len(rows) and not is_decimal:
+            digits = [c for row in rows for c in row[:20] if re.fullmatch(r"[-+\d.,;|\seE]+", c)]
+            faults[sep] = sum(not header.is_value(c) or c.endswith(",") for c in digits)
+    return min(faults, key=faults.__getitem__, default=";")
+
+
+def _is_one_column(lines: list[str], late: slice, decimal: str | None) -> bool:
+    """A line such as 3,14 is one number or two. A heading tells, and so does a zero as in 3,04."""
+    if decimal == "." or not all(re.fullmatch(r"[^,.]*(,[-+\deE]+)?", n) for n in lines[late]):
+        return False
+    if not all(header.is_value(line.strip()) for line in lines[late]):
+        return False
+    titles = [line for line in lines if not header.is_value(line.strip())]
+    if decimal or not titles:
+        return bool(decimal or re.search(r",0\d|-0,", "\n".join(lines)))
+    return "," not in titles[-1]
+
+
+def _headings(rows: list[Row], above: list[str], body: list[Row], sep: str) -> Row:
+    if sep == " ":  # more words than columns are a title
+        rows = [row for row in rows if len(row) <= len(body[0]) or len(row) == len(body[-1])]
+    comments = [_COMMENT.sub("", line, count=1) for line in above if _COMMENT.match(line)]
+    comments = [re.sub(r"(?i)^\s*(columns|fields):", "", line) for line in comments[-2:]]
+    commented = [_split(line, sep) for line in comments if not re.search("[:=]", line)]
+    return (
+        header.from_rows(rows, body)
+        or header.from_comments("\n".join(above), len(body[0]))
+        or header.from_rows([row for row in commented if len(row) <= len(body[0])], body)
+    )
+
+
+def _decimal_mark(body: list[Row], sep: str, name: str) -> str:
+    with_comma = [cell for row in body for cell in row if "," in cell and cells.is_number(cell)]
+    if not with_comma:
+        return "."
+    mark = cells.decimal_mark(with_comma) or cells.decimal_mark(c for row in body for c in row)
+    if mark is None and sep != ";":
+        raise SdeidError(
+            f"The comma of '{with_comma[0]}' in {name} may mark decimals or thousands. "
+            "Set decimal=, for decimals, or decimal=. for thousands."
         )
-    except pa.ArrowInvalid:
-        return None
-    return table.columns if len(table) == count else None
+    return mark or ","
+
+
+def _rows(blocks: Iterator[str], head: _Head) -> tuple[io.BytesIO, np.ndarray, np.ndarray]:
+    """The text with its comments emptied; the numbers of its rows' lines, and of blank ones."""
+    # Files that were joined repeat their header, and xvg ends a set with &.
+    blank = "|".join([r"[ \t]*", "&", *map(re.escape, head.titles[-4:])])
+    idle = re.compile(rf"\n(?![-\d])(?:({blank})(?=\n|\Z)|{_COMMENT.pattern}.*)")
+    content, is_blank, line = io.BytesIO(), {}, -1
+    for block in blocks:
+        block, position = "\n" + block.removesuffix("\n"), 0
+        for found in idle.finditer(block):
+            line, position = line + block.count("\n", position, found.end()), found.end()
+            is_blank[line] = found[1] is not None
+        line += block.count("\n", position)
+        block = idle.sub("\n", block) if position else block
+        block = _SPACE_IN_STAMP.sub("T", block) if head.sep == " " and ":" in block else block
+        content.write(block[1:].encode() + b"\n")
+    content.seek(0)
+    numbers = np.delete(np.arange(line + 1, dtype=np.int32), list(is_blank))
+    return content, numbers, np.array(list(compress(is_blank, is_blank.values())), int)
+
+
+def _parse(
+    content: IO[bytes], head: _Head, width: int, is_ragged: bool
+) -> Iterator[tuple[pd.DataFrame, Any]]:
+    """Chunks of rows, and which of them lack a cell. Only spaces hide which cell that is."""
+    texts = [
+        k
+        for k, column in enumerate(zip_longest(*head.body, fillvalue=""))
+        if any(cells.is_padded(c) or not (c in cells.MISSING or cells.is_number(c)) for c in column)
+    ]
+    missing: Any = dict.fromkeys(range(width), cells.MISSING)
+    missing |= {k: ["", "NA", "NaN", "nan"] for k in texts}  # a label may be "none"
+    if must_be_full := head.sep == " " and not is_ragged and width - 1 not in texts:
+        missing[width - 1] = [""]
+    for chunk in pd.read_csv(
+        content,
+        sep=r"\s+" if head.sep == " " else head.sep,
+        decimal="." if head.decimal == head.sep else head.decimal,
+        names=range(width),
+        dtype=dict.fromkeys(texts, str) or None,
+        na_values=list(cells.MISSING) if is_ragged else missing,
+        keep_default_na=False,
+        skipinitialspace=True,
+        chunksize=max(1000, _CHUNK // width),
+        low_memory=False,
+    ):
+        chunk = chunk.copy()  # which joins the columns in blocks, for speed in a wide table
+        is_short = must_be_full and chunk[width - 1].isna()
+        for k in chunk.select_dtypes(exclude="number"):
+            chunk[k] = chunk[k].str.strip() if k in texts else cells.tidied(chunk[k], head.decimal)
+        yield chunk, is_short
+
+
+def _uneven(line: int, name: str) -> SdeidError:
+    return SdeidError(
+        f"Line {line} of {name} has more or fewer cells than the first. Correct it, with NaN in "
+        "its gaps; or set sep=, skiprows=, or layout=rows if each row is a track."
+    )
+
+
+def _unclosed(line: int, name: str) -> SdeidError:
+    return SdeidError(f"A quote on line {line} of {name} is not closed. Close it.")
