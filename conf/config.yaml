@@ -17,13 +17,18 @@ seed: 0
 device: cpu
 plots: true
 sweep_plots: ${plots} # the comparison plots that end a sweep
-score: rmse # the metric that a job returns to Hydra's sweepers
+score: null # the metric for Hydra's sweepers: rmse, or held_out_score for data
 
 # Measurements of your own. A null is worked out from the data, or asked for.
 data: null # a file, or a glob
 dt: null # the time between rows; it overrides a time column
-columns: {time: null, state: null, track: null, inputs: null} # by name, or 0-based number
+columns: {time: null, state: null, track: null, inputs: null, group: null} # by name, or 0-based number
 layout: null # long, columns (a track per column) or rows
+sep: null # between cells: one character, tab or space
+decimal: null # a point or a comma
+skiprows: 0 # lines to pass over at the top of a file
+timezone: null # of local times, such as Europe/Berlin
+metres: false # true projects longitude and latitude to metres
 angles: null # the states that are angles, in radians
 hamiltonian: false # true if the states are momenta and then positions
 noises: null # how many noise Hamiltonians; 0 for data without noise
@@ -57,7 +62,7 @@ hydra:
     subdir: ${sdeid.job_name:}
   callbacks:
     sweep:
-      _target_: sdeid.runner.folders.NoteSweepFolder
+      _target_: sdeid.runner.folders.NoteFolders
   help:
     template: |
       sdeid identifies stochastic differential equations from trajectories.
