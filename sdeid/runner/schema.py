@@ -49,12 +49,17 @@ class Config(Choices):
     run: str | None
     plots: bool
     sweep_plots: bool
-    score: str
+    score: str | None
     preset: str
     data: str | None
     dt: Any
     columns: dict[str, Any]
     layout: str | None
+    sep: str | None
+    decimal: str | None
+    skiprows: int
+    timezone: str | None
+    metres: bool
     angles: Any
     hamiltonian: bool
     noises: int | None
