@@ -24,6 +24,11 @@ class Source:
     angles: Any
     hamiltonian: bool
     noises: int | None
+    sep: str | None = None
+    decimal: str | None = None
+    skiprows: int = 0
+    timezone: str | None = None
+    metres: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,8 @@ class Measurements:
         from sdeid.data.reading import Columns, read  # late: only files need pandas
 
         columns = typed(Columns, source.columns, "columns")
-        recording = read(source.data, source.dt, columns, source.layout)
+        keys = {k: getattr(source, k) for k in ("sep", "decimal", "skiprows", "timezone", "metres")}
+        recording = read(source.data, source.dt, columns, source.layout, **keys)
         tracks, states, notes = recording.tracks, recording.states, list(recording.notes)
         if given:
             for kind, found, own in (
