@@ -23,6 +23,11 @@ def fit(
     *,
     columns: dict[str, Any] | None = None,
     layout: str | None = None,
+    sep: str | None = None,
+    decimal: str | None = None,
+    skiprows: int = 0,
+    timezone: str | None = None,
+    metres: bool = False,
     learner: str = "transition",
     model: str | None = None,
     order: int | None = None,
@@ -35,7 +40,7 @@ def fit(
     device: str = "cpu",
     **model_keys: Any,
 ) -> FittedSDE:
-    """Fit an SDE to a path, a glob, an array, a list of arrays or a pandas table.
+    """Fit an SDE to a path, a glob, an array, a list of arrays, or a pandas or xarray object.
 
     The arguments are the command line's keys; docs/data.md describes them. Any others go to the
     model, such as `diffusion="s*x**b"` or `terms=["tanh(x)"]`. Print the result for its equations;
@@ -44,7 +49,8 @@ def fit(
     from sdeid.runner import api
     from sdeid.runner.measurements import Source
 
-    source = Source(data, dt, columns or {}, layout, angles, hamiltonian, noises)  # type: ignore[arg-type]
+    reading = sep, decimal, skiprows, timezone, metres
+    source = Source(data, dt, columns or {}, layout, angles, hamiltonian, noises, *reading)  # type: ignore[arg-type]
     settings = {"learner": learner, "model": model, "seed": seed, "device": device}
     instrument = {"order": order, "exposure": exposure, "measurement_noise": measurement_noise}
     return api.fit(source, settings | instrument, model_keys)
