@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,9 @@ def whole(path: Path) -> Iterator[Path]:
     partial = path.with_name(path.name + PARTIAL)
     try:
         yield partial
+        # Otherwise a power cut could leave the new name on a file with nothing in it yet.
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
         if error.errno:  # a failed write names no file
