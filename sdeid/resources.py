@@ -5,6 +5,7 @@ import functools
 import operator
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -68,10 +69,28 @@ def _results(
         torch.set_num_threads(cores)
 
 
+def _free_memory(root: Path = Path("/")) -> int:
+    """The machine's, or less under the limit of a container or a batch job: a Linux cgroup."""
+    free, listing = psutil.virtual_memory().available, root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        _, controller, group = line.split(":", 2)
+        if controller not in ("", "memory"):  # those of versions 2 and 1
+            continue
+        names = ("limit_in_bytes", "usage_in_bytes") if controller else ("max", "current")
+        for level in (Path(group), *Path(group).parents):
+            folder = root / "sys/fs/cgroup" / controller / level.relative_to("/")
+            with contextlib.suppress(OSError, ValueError):  # the level is hidden, or has no limit
+                limit, used = (int((folder / f"memory.{name}").read_text()) for name in names)
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                cache = counts.get("total_inactive_file", counts.get("inactive_file", 0))
+                free = min(free, limit - used + int(cache))
+    return free
+
+
 def require_memory(size: float, device: torch.device, what: str, remedy: str) -> None:
     """Refuse a job of `size` bytes before the system has to kill it."""
     on_gpu = device.type == "cuda"
-    free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
+    free = torch.cuda.mem_get_info(device)[0] if on_gpu else _free_memory()
     if size > free:
         raise SdeidError(
             f"{what} would need {size / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB is free. "
