@@ -11,6 +11,7 @@ import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
+import filelock
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,7 +19,8 @@ import torch
 from helpers import recorded
 
 import sdeid
-from sdeid.resources import parallel_sum
+from sdeid.resources import _free_memory, parallel_sum
+from sdeid.saving import write_whole
 
 QUICK = ("preset=smoke", "plots=false")
 LOOP = ("system=grazing", "learner=spinode", "sampler=rmas", *QUICK)
@@ -198,12 +200,10 @@ def test_a_cut_sweep_lists_every_job_and_resumes_its_loop(sdeid_command, tmp_pat
 
 
 def test_a_sweep_leaves_a_live_job_alone(sdeid_command, tmp_path):
-    fcntl = pytest.importorskip("fcntl")
     command = ("-m", *QUICK, "hydra.sweep.dir=out")
     job = next(sdeid_command(*command).folder.glob("*/metrics.json"))
     job.write_text('{"status": "running"}')
-    with (job.parent / "run.log").open("a") as log:
-        fcntl.flock(log, fcntl.LOCK_EX)
+    with filelock.FileLock(job.parent / "run.lock"):
         before, again = contents(job.parent), sdeid_command(*command)
     assert again.code
     assert "still going on" in again.text
@@ -276,6 +276,71 @@ def test_the_likelihood_refuses_more_steps_than_memory_holds(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2e7))
     with pytest.raises(sdeid.SdeidError, match=r"GB of memory.*learner=transition"):
         sdeid.fit(table, learner="likelihood")
+
+
+@pytest.mark.parametrize(
+    ("listing", "folder", "limit", "used", "cache"),
+    [
+        ("0::/job/step", "job", "max", "current", "inactive_file"),
+        ("4:memory:/hidden", "memory", "limit_in_bytes", "usage_in_bytes", "total_inactive_file"),
+    ],
+)
+def test_a_containers_limit_bounds_the_free_memory(tmp_path, listing, folder, limit, used, cache):
+    files = {
+        "proc/self/cgroup": f"3:cpu:/\n{listing}\n",
+        "sys/fs/cgroup/job/step/memory.max": "max",
+    }
+    for name, content in {
+        limit: "9000\n",
+        used: "5000\n",
+        "stat": f"anon 7\n{cache} 300\n",
+    }.items():
+        files[f"sys/fs/cgroup/{folder}/memory.{name}"] = content
+    assert _free_memory(tmp_path) > 1e6
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert _free_memory(tmp_path) == 4300
+
+
+def test_advice_on_memory_fits_a_file(sdeid_command, monkeypatch):
+    monkeypatch.setattr("sdeid.runner.job.prepare", lambda *_: torch.empty(10**15))
+    assert sdeid_command("data=a.csv").code.endswith("data= fewer rows, or use a smaller model.")
+    assert "sampler.budget" in sdeid_command().code
+
+
+def test_a_file_is_on_the_disk_before_it_takes_its_name(tmp_path, monkeypatch):
+    path, flushed = tmp_path / "a.json", []
+    monkeypatch.setattr(os, "fsync", lambda file: flushed.append((os.fstat(file), path.exists())))
+    write_whole(path, "whole")
+    ((about, is_named),) = flushed
+    assert (about.st_ino, about.st_size, is_named) == (path.stat().st_ino, 5, False)
+
+
+FATAL = """
+import os, signal
+from dataclasses import dataclass
+from sdeid.sampling.uniform import Uniform
+
+@dataclass(frozen=True)
+class Fatal(Uniform):
+    def __post_init__(self):
+        if self.budget == 13:
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_killed_worker_fails_only_its_job(tmp_path):
+    (tmp_path / "fatal.py").write_text(FATAL)
+    jobs = "sampler._target_=fatal.Fatal", "sampler.budget=13,20", "hydra.sweep.dir=out"
+    launcher = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
+    command = [sys.executable, "-m", "sdeid", "-m", *QUICK, *jobs, *launcher]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=200)
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    table = pd.read_csv(tmp_path / "out/summary.csv")
+    assert list(table.status) == ["failed", "finished"]
+    assert "killed" in table.error[0]
 
 
 def test_sums_over_chunks_hold_only_a_few_results_at_once():

@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 import torchsde
+import yaml
 
 import sdeid
 from sdeid.runner.folders import CONF
@@ -108,14 +110,16 @@ def test_every_shipped_option_runs_at_smoke_size(sdeid_command, options):
 @pytest.mark.parametrize(
     "learner", sorted({file.stem for file in CONF.glob("learner/*.yaml")} - {"transition"})
 )
-def test_every_published_schedule_lowers_its_loss(sdeid_command, learner):
+def test_every_published_loss_leads_towards_the_true_drift(sdeid_command, learner):
     system = "harmonic" if learner == "shnn" else "pendulum"
-    sizes = ("sampler.budget=64", "design.paths=8", "optimizer.epochs=15", "simulation.step=0.01")
+    sizes = ["sampler.budget=64", "design.paths=8", "simulation.step=0.01"]
+    # The published rates take thousands of epochs, except for spinode's.
+    hurried = ["optimizer.epochs=60", "optimizer.learning_rate=0.05"]
+    sizes += ["optimizer.epochs=15"] if learner == "spinode" else hurried
     run = sdeid_command(
         f"system={system}", f"learner={learner}", "preset=paper", "plots=false", *sizes
     )
-    losses = pd.read_csv(run.folder / "history.csv").loss
-    assert losses.iloc[-1] < losses.iloc[0]
+    assert run.metrics["drift_error"] < 0.6  # an untrained network's is from 0.74 to 1.13
 
 
 @pytest.mark.parametrize(
@@ -182,6 +186,49 @@ def test_a_used_folder_is_never_overwritten(sdeid_command, tmp_path):
     (tmp_path / "out/metrics.json").write_text("mine")
     assert "not empty" in sdeid_command(*QUICK, "hydra.run.dir=out").text
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("sweep", [False, True])
+def test_a_refusal_removes_only_a_folder_that_it_made(sdeid_command, tmp_path, sweep):
+    (tmp_path / "mine").mkdir()
+    for name in ("mine", "new"):
+        refused = ["-m", "seed=interval(0,1)", f"hydra.sweep.dir={name}"]
+        assert sdeid_command(*(refused if sweep else ["mode=trian", f"hydra.run.dir={name}"])).code
+    assert (tmp_path / "mine").is_dir()
+    assert sweep or not (tmp_path / "new").exists()
+
+
+def test_greek_names_serve_as_keys(sdeid_command, tmp_path):
+    (tmp_path / "mine/system").mkdir(parents=True)
+    greek = OWN_SYSTEM.replace("x", "θ").replace("lambda", "λ")
+    (tmp_path / "mine/system/well.yaml").write_text(greek, encoding="utf-8")
+    command = "-cd", "mine", "system=well", "mode=simulate", *QUICK
+    keys = "system.parameters.λ=2", "system.domain={θ:[0,1]}", "system.drift.θ=-λ*θ"
+    run = sdeid_command(*command, *keys)
+    system = yaml.safe_load((run.folder / "config.yaml").read_text(encoding="utf-8"))["system"]
+    assert [system[key] for key in ("parameters", "domain", "drift")] == [
+        {"λ": 2},
+        {"θ": [0, 1]},
+        {"θ": "-λ*θ"},
+    ]
+    assert run.metrics["overrides"]["system.parameters.λ"] == "2"
+    assert "Unknown key 'μ'" in sdeid_command(*command, "system.parameters.μ=2").code
+
+
+def test_a_file_is_described_once_and_under_any_code_page(tmp_path):
+    x = np.random.default_rng(0).normal(size=200).cumsum()
+    pd.DataFrame({"θ": x, "note": "a"}).to_csv(tmp_path / "a.csv", sep=":", decimal=",")
+    keys = "data=a.csv", "dt=1", "sep=:", "decimal=,", "model.drift={θ:a-k*θ}", *QUICK
+    done = subprocess.run(
+        [sys.executable, "-m", "sdeid", *keys],
+        capture_output=True,
+        encoding="cp1252",
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONIOENCODING": "cp1252"},
+    )
+    assert done.returncode == 0, done.stderr
+    assert (done.stdout + done.stderr).count("Left out column 'note'") == 1
+    assert done.stdout.index("Left out") < done.stdout.index(r"f[\u03b8]")
 
 
 def test_ctrl_c_keeps_the_history_and_the_best_model(kubo_run, tmp_path):

@@ -2,10 +2,14 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
+import scipy.signal
+import yaml
 from hydra import compose, initialize_config_dir
 
+import sdeid
 from sdeid.runner.folders import CONF
 from sdeid.saving import write_table
 
@@ -63,6 +67,43 @@ def test_a_job_returns_its_score(sdeid_command, monkeypatch):
     monkeypatch.setattr(job, "run_job", lambda config: scores.append(run_job(config)))
     run = sdeid_command("-m", "learner=gauss2,shnn", "score=eps_h1", *QUICK)
     assert scores == [pytest.approx(summary(run).eps_h1[0]), float("inf")]
+
+
+def save_track(path, noise=1.0):
+    kicks = noise * np.random.default_rng(0).normal(size=400)
+    pd.DataFrame({"x": scipy.signal.lfilter([1], [1, -0.7], kicks)}).to_csv(path, index=False)
+
+
+def test_a_sweep_fits_a_changed_file_again(sdeid_command, tmp_path):
+    def run(noise):
+        save_track(tmp_path / "a.csv", noise)
+        done = sdeid_command("-m", "data=a*.csv", "dt=1", *QUICK, "hydra.sweep.dir=out")
+        assert done.code == 0
+        assert "1/1" in done.text
+        table = summary(done).set_index("status")
+        model = sdeid.load(done.folder / table.folder["finished"])
+        return table, model.covariance([0.0]).item(), "finished earlier" in done.text
+
+    _, variance, _ = run(1)
+    table, changed, is_skipped = run(3)
+    assert (changed, is_skipped) == (pytest.approx(9 * variance, rel=0.01), False)
+    assert np.isnan(table.held_out_score["outdated"])
+    assert run(1)[1:] == (variance, True)
+
+
+@pytest.mark.parametrize("direction", ["minimize", "maximize"])
+def test_a_sweeper_plugin_finds_the_better_model_of_a_file(sdeid_command, tmp_path, direction):
+    save_track(tmp_path / "a.csv")
+    run = sdeid_command(
+        *("-m", "data=choice(a.csv)", "dt=1", "model.drift=choice(k*x**2, -k*x)", *QUICK),
+        *("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1"),
+        f"hydra.sweeper.direction={direction}",
+    )
+    assert run.code == 0, run.text
+    best = yaml.safe_load((run.folder / "optimization_results.yaml").read_text())
+    scores = summary(run).set_index("model.drift").held_out_score
+    assert best["best_params"]["model.drift"].strip("'") == scores.idxmax().strip("'") == "-k*x"
+    assert abs(best["best_value"]) == pytest.approx(scores.max())
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])

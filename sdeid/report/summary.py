@@ -34,13 +34,14 @@ class Summary:
         return ", ".join(str(row[k]) if k in named else f"{k}={row[k]}" for k in keys)
 
     def table(self) -> list[list[str]]:
-        judged = ["problems"] * ("problems" in self.frame)
+        judged = ["problems"] if "problems" in self.frame else []
         rows = [[*self.keys, "finished", *self.metrics, *judged]]
         for row, jobs in self.groups():
             done = jobs[jobs["status"] == "finished"]
+            current = (jobs["status"] != "outdated").sum()
             cells = [_spread(done[name].dropna()) for name in self.metrics]
             cells += ["; ".join(done[name].dropna().unique()) for name in judged]
-            rows.append([*map(str, row[self.keys]), f"{len(done)}/{len(jobs)}", *cells])
+            rows.append([*map(str, row[self.keys]), f"{len(done)}/{current}", *cells])
         return rows
 
 

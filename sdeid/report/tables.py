@@ -51,7 +51,7 @@ def constants_table(metrics: dict[str, Any]) -> list[list[str]]:
             c["equation"],
             c["term"],
             f"{c['value']:.5g}",
-            f"± {(c['high'] - c['low']) / 2:.2g}" + ", includes zero" * (not c["determined"]),
+            f"± {(c['high'] - c['low']) / 2:.2g}" + ("" if c["determined"] else ", includes zero"),
         ]
         for c in metrics.get("constants", [])
     ]

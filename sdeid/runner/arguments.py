@@ -4,11 +4,14 @@ import re
 from pathlib import Path
 
 from sdeid.errors import SdeidError, unknown
+from sdeid.runner.escapes import escaped
 from sdeid.runner.folders import CONF
 
 FORMULA_KEYS = ("drift", "diffusion", "hamiltonian", "noise_hamiltonians")
 TEXT_KEY = re.compile(rf"columns\.\w+|angles|model\.(sparse\.)?(terms|{'|'.join(FORMULA_KEYS)})")
 PATH_KEYS = ("run", "data", "starts", "hydra.run.dir", "hydra.sweep.dir")
+_CHOICE = re.compile(r"choice\((.*)\)", re.DOTALL)
+_OTHER_SWEEP = re.compile(r"(range|interval|tag|glob|sort|shuffle)\(.*\)", re.DOTALL)
 _OVERRIDE = re.compile(r"[+~]*[\w./@]+=.*", re.DOTALL)
 
 
@@ -28,6 +31,7 @@ def prepare(arguments: list[str]) -> list[str]:
         else:
             flags.append(argument)
     overrides += _implied(dict(override.partition("=")[::2] for override in overrides))
+    overrides = [entry if entry.startswith("hydra") else escaped(entry) for entry in overrides]
     return overrides + flags if not sweep else flags + overrides
 
 
@@ -59,15 +63,18 @@ def _quoted(override: str, sweep: bool) -> str:
     key, _, value = override.partition("=")
     if value in ("", "null") or "${" in value or value[0] in "'\"":
         return override
-    if TEXT_KEY.fullmatch(key):
-        return (
-            override
-            if "'" in value or '"' in value
-            else f"{key}={_with_quoted_leaves(value, sweep)}"
-        )
-    if key not in PATH_KEYS:
+    if key in ("sep", "decimal") and (len(value) == 1 or value == r"\t"):
+        return f"{key}='{value}'"
+    if not TEXT_KEY.fullmatch(key) and key not in PATH_KEYS:
         return override
-    several = sweep and key in ("run", "data") and not Path(value).expanduser().exists()
+    if sweep and _OTHER_SWEEP.fullmatch(value):
+        return override
+    if sweep and (choice := _CHOICE.fullmatch(value)):  # which is the same as a bare list
+        return _quoted(f"{key}={re.sub(', +', ',', choice[1].strip())}", sweep)
+    if key not in PATH_KEYS:
+        is_quoted = "'" in value or '"' in value
+        return override if is_quoted else f"{key}={_with_quoted_leaves(value, sweep)}"
+    several = sweep and key in ("run", "data", "starts") and not Path(value).expanduser().exists()
     paths = [str(Path(path).expanduser()) for path in (value.split(",") if several else [value])]
     return key + "=" + ",".join("'" + path.replace("'", r"\'") + "'" for path in paths)
 

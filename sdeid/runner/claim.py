@@ -1,17 +1,18 @@
 """Who may write in a run's folder: one process at a time, and only the run that began it."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+import filelock
 import yaml
 
 from sdeid.errors import SdeidError
 from sdeid.saving import PARTIAL, write_whole
 
 CONFIG_FILE = "config.yaml"
+LOCK_FILE = "run.lock"
 LOG_FILE = "run.log"
 ELSEWHERE = "Give hydra.run.dir a new folder, or leave it out."
 
@@ -23,31 +24,31 @@ class FolderTaken(SdeidError):
 @contextlib.contextmanager
 def claimed(folder: Path, configuration: str, in_sweep: bool) -> Iterator[None]:
     """Hold a folder that is empty, or that the same configuration began."""
-    _require_own(folder, configuration, in_sweep)  # before the log is created
-    with (folder / LOG_FILE).open("a") as file:
-        if not _lock(file):
-            raise FolderTaken(f"A run is still going on in {folder}. Wait for it, or stop it.")
+    _require_own(folder, configuration, in_sweep)  # before the lock is created
+    # The system lifts the lock when its process dies, so a killed run does not block its folder.
+    lock = filelock.FileLock(folder / LOCK_FILE, timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise FolderTaken(
+            f"A run is still going on in {folder}. Wait for it, or stop it."
+        ) from None
+    except (OSError, NotImplementedError):
+        pass  # some clusters' disks have no locks, and must still be usable
+    try:
         _require_own(folder, configuration, in_sweep)  # another run may have come and gone
         if not (folder / CONFIG_FILE).exists():
             write_whole(folder / CONFIG_FILE, configuration)
         yield
-
-
-def _lock(file: IO[str]) -> bool:
-    """The system lifts the lock when its process dies, so a killed run leaves none behind."""
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # some clusters' disks have no locks, and must still be usable
-            return not isinstance(error, BlockingIOError)
-    return True
+    finally:
+        with contextlib.suppress(OSError):  # Windows lets only the release delete it
+            (folder / LOCK_FILE).unlink()
+        lock.release()
 
 
 def _require_own(folder: Path, configuration: str, in_sweep: bool) -> None:
     if (folder / CONFIG_FILE).exists():
-        saved, wanted = _read(folder / CONFIG_FILE), yaml.safe_load(configuration)
+        saved, wanted = read_config(folder), yaml.safe_load(configuration)
         if saved.keys() == wanted.keys():
             if key := next(_differences(saved, wanted), None):
                 raise FolderTaken(
@@ -62,12 +63,13 @@ def _require_own(folder: Path, configuration: str, in_sweep: bool) -> None:
 
 def _is_leftover(path: Path) -> bool:
     """Of a run that was killed before it had written its configuration."""
-    return path.name == CONFIG_FILE + PARTIAL or (path.name == LOG_FILE and not path.stat().st_size)
+    return path.name in (CONFIG_FILE + PARTIAL, LOCK_FILE)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_config(folder: Path) -> dict[str, Any]:
+    """Empty if it cannot be read."""
     try:
-        return dict(yaml.safe_load(path.read_text(encoding="utf-8")))
+        return dict(yaml.safe_load((folder / CONFIG_FILE).read_text(encoding="utf-8")))
     except (OSError, ValueError, TypeError, yaml.YAMLError):
         return {}
 

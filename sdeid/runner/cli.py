@@ -1,8 +1,11 @@
 """The `sdeid` command. Torch is imported only once a job starts, so that `--help` is quick."""
 
+import contextlib
+import io
 import os
 import signal
 import sys
+from concurrent.futures import BrokenExecutor
 
 import hydra
 import yaml
@@ -12,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from sdeid.errors import SdeidError
 from sdeid.runner import arguments
-from sdeid.runner.folders import CONF, NoteSweepFolder, register_resolvers
+from sdeid.runner.folders import CONF, ISOLATED, NoteFolders, register_resolvers
 
 
 def _job(config: DictConfig) -> float:
@@ -27,11 +30,12 @@ def _job(config: DictConfig) -> float:
 def main() -> None:
     typed = sys.argv[1:]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch system's Ctrl-C
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console's code page may lack θ or √
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _run(typed)
     except KeyboardInterrupt:
-        resume = f" To resume, add hydra.sweep.dir={NoteSweepFolder.folder} to the same command."
-        print("Interrupted." + resume * bool(NoteSweepFolder.folder), file=sys.stderr)
+        print(f"Interrupted.{_how_to_resume()}", file=sys.stderr)
         sys.exit(130)
     except SdeidError as error:
         sys.exit(f"Error: {error}")
@@ -41,17 +45,41 @@ def main() -> None:
         sys.exit(f"Error: {error}. Check the path, its permissions and the free disk space.")
 
 
+def _how_to_resume() -> str:
+    folder = NoteFolders.sweep
+    return f" To resume, add hydra.sweep.dir={folder} to the same command." if folder else ""
+
+
 def _run(typed: list[str]) -> None:
-    sys.argv[1:] = arguments.prepare(typed)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, so that errors can be worded here
     register_resolvers()
-    NoteSweepFolder.folder, failures = None, 0
+    NoteFolders.sweep, NoteFolders.created, failures = None, None, 0
     try:
-        hydra.main(str(CONF), "config", version_base="1.3")(_job)()
+        try:
+            _launch(typed)
+        except BrokenExecutor:  # joblib gives up all jobs at the first worker that is killed
+            print("A worker was killed. Going on with a process for each job.", file=sys.stderr)
+            os.environ[ISOLATED] = "1"
+            _launch([*typed, f"hydra.sweep.dir={NoteFolders.sweep}"])
+    except RuntimeError as error:
+        # Submitit is an optional extra, so its exception is known only by name.
+        if isinstance(error, BrokenExecutor) or type(error).__name__ == "UncompletedJobError":
+            cause = "A worker was killed, perhaps for its memory or its time."
+            raise SdeidError(cause + _how_to_resume()) from None
+        raise
     finally:
-        if NoteSweepFolder.folder:
+        os.environ.pop(ISOLATED, None)
+        if NoteFolders.created:
+            with contextlib.suppress(OSError):
+                NoteFolders.created.rmdir()  # succeeds only if a refusal left it empty
+        if NoteFolders.sweep:
             from sdeid.runner.sweep import summarise
 
-            failures = summarise(NoteSweepFolder.folder)
+            failures = summarise(NoteFolders.sweep)
     if failures:
         raise SdeidError(f"{failures} job(s) did not finish. summary.csv gives the reasons.")
+
+
+def _launch(typed: list[str]) -> None:
+    sys.argv[1:] = arguments.prepare(typed)
+    hydra.main(str(CONF), "config", version_base="1.3")(_job)()

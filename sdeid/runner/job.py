@@ -3,8 +3,10 @@
 import _thread
 import contextlib
 import errno
+import json
 import math
 import os
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator
@@ -20,42 +22,62 @@ from sdeid.errors import SdeidError, is_number
 from sdeid.report.prose import print_sections, sections
 from sdeid.report.tables import metrics_table, print_table
 from sdeid.runner.claim import FolderTaken
-from sdeid.runner.folders import override_labels
+from sdeid.runner.escapes import restored
+from sdeid.runner.fingerprints import fingerprints
+from sdeid.runner.folders import ISOLATED, override_labels
 from sdeid.runner.modes import prepare
 from sdeid.runner.record import Record, read_metrics
 from sdeid.runner.schema import Config, typed
 
+GAINS = ("held_out_score",)  # metrics for which more is better
+
 
 def run_job(node: DictConfig) -> float:
-    """Return the metric that `score` names; infinity if the job failed or has no such metric."""
+    """Return the job's score, signed so that the sweeper moves towards better fits."""
     hydra = HydraConfig.get()
     folder, in_sweep = Path(hydra.runtime.output_dir), hydra.mode == RunMode.MULTIRUN
     labels: dict[str, Any] = {name: hydra.runtime.choices[name] for name in ("system", "learner")}
     labels["overrides"] = override_labels(hydra.overrides.task)
     record = Record(folder, labels, in_sweep)
     if in_sweep:
+        if files := fingerprints(node):
+            labels["fingerprints"] = files
         _run_in_sweep(node, record)
     else:
-        try:
-            _run(node, record)
-        finally:
-            with contextlib.suppress(OSError):
-                folder.rmdir()  # succeeds only if a refusal left it empty
+        _run(_values(node), record)
         metrics = read_metrics(folder)
-        print_sections(sections(metrics))
+        print_sections([section for section in sections(metrics) if section not in record.shown])
         print_table(metrics_table(metrics))
         print(folder)
-    score = read_metrics(folder).get(node.score)
-    return float(score) if is_number(score) else math.inf  # type: ignore[arg-type]
+    loss = _loss(read_metrics(folder), node.score)
+    direction = str(hydra.sweeper.get("direction")).lower()  # Optuna's
+    return -loss if direction.endswith("maximize") else loss
 
 
-def _run(node: DictConfig, record: Record) -> None:
-    config = typed(Config, OmegaConf.to_container(node, resolve=True), "")
+def _loss(metrics: dict[str, Any], score: str | None) -> float:
+    """Infinity if the job failed or has no such metric."""
+    name = score or ("rmse" if "rmse" in metrics else "held_out_score")
+    if is_number(metrics.get(name)):
+        return -float(metrics[name]) if name in GAINS else float(metrics[name])
+    if score and metrics["status"] == "finished":
+        print(
+            f"The job has no metric '{score}'. Set score= to a number in metrics.json.",
+            file=sys.stderr,
+        )
+    return math.inf
+
+
+def _values(node: DictConfig) -> dict[str, Any]:
+    return restored(OmegaConf.to_container(node, resolve=True))
+
+
+def _run(values: dict[str, Any], record: Record) -> None:
+    config = typed(Config, values, "")
     record.labels["seed"] = config.seed
-    with _interrupts_kept(), _shortages_worded():
+    with _interrupts_kept(), _shortages_worded(config):
         work = prepare(config, record)
         # Worded inside too, because metrics.json takes the message.
-        with record.opened(vars(config)), _shortages_worded():
+        with record.opened(vars(config)), _shortages_worded(config):
             record.write_metrics("finished", work())
 
 
@@ -77,7 +99,7 @@ def _interrupts_kept() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _shortages_worded() -> Iterator[None]:
+def _shortages_worded(config: Config) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -92,25 +114,55 @@ def _shortages_worded() -> Iterator[None]:
         plain = any(sign in str(error) for sign in ("can't allocate memory", "bad_alloc"))
         if not plain and not isinstance(error, MemoryError | torch.OutOfMemoryError):
             raise
-        raise SdeidError(
-            "Out of memory. Lower sampler.budget or design.paths, or use a smaller model."
-        ) from None
+        less = "Give data= fewer rows" if config.data else "Lower sampler.budget or design.paths"
+        raise SdeidError(f"Out of memory. {less}, or use a smaller model.") from None
 
 
 def _run_in_sweep(node: DictConfig, record: Record) -> None:
-    """A failure is written down and goes no further, so that the other jobs finish."""
     if "SUBMITIT_EXECUTOR" in os.environ and "OMP_NUM_THREADS" not in os.environ:
         # Torch would count the whole node's cores. Joblib shares them out by itself.
         torch.set_num_threads(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
-    outcome = "finished earlier"
-    if read_metrics(record.folder)["status"] != "finished":
-        try:
-            _run(node, record)
-            outcome = f"finished in {sum(record.seconds.values()):.1f} s"
-        except FolderTaken as error:
-            outcome = f"skipped: {error}"
-        except Exception as error:
-            record.fail(error)  # if even this cannot be written, the sweep ends with that error
-            outcome = f"failed: {error}"
+    if read_metrics(record.folder)["status"] == "finished":
+        _announce(record, "finished earlier")
+        return
+    with _failure_noted(record):
+        (_run_isolated if ISOLATED in os.environ else _finish)(_values(node), record)
+
+
+def _finish(values: dict[str, Any], record: Record) -> None:
+    _run(values, record)
+    _announce(record, f"finished in {sum(record.seconds.values()):.1f} s")
+
+
+def _run_isolated(values: dict[str, Any], record: Record) -> None:
+    job = json.dumps([values, str(record.folder), record.labels])
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    command = [sys.executable, "-c", f"import {__name__} as job; job.run_piped()"]
+    if subprocess.run(command, input=job, text=True, env=environment).returncode:
+        record.labels["seed"] = values["seed"]
+        raise SdeidError("The job was killed, perhaps for its memory. Run fewer jobs at once.")
+
+
+def run_piped() -> None:
+    """Run the job of a sweep that standard input describes."""
+    values, folder, labels = json.load(sys.stdin)
+    record = Record(Path(folder), labels, in_sweep=True)
+    with contextlib.suppress(KeyboardInterrupt), _failure_noted(record):  # the parent reports it
+        _finish(values, record)
+
+
+@contextlib.contextmanager
+def _failure_noted(record: Record) -> Iterator[None]:
+    """A failure is written down and goes no further, so that the other jobs finish."""
+    try:
+        yield
+    except FolderTaken as error:
+        _announce(record, f"skipped: {error}")
+    except Exception as error:
+        record.fail(error)  # if even this cannot be written, the sweep ends with that error
+        _announce(record, f"failed: {error}")
+
+
+def _announce(record: Record, outcome: str) -> None:
     name = " ".join(f"{key}={value}" for key, value in record.labels["overrides"].items())
     print(f"{name}: {outcome}", file=sys.stderr, flush=True)

@@ -22,6 +22,7 @@ from sdeid.errors import SdeidError
 from sdeid.learners.equations import Progress
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.storage import save_model
+from sdeid.report.prose import Section, print_sections
 from sdeid.runner.claim import ELSEWHERE, LOG_FILE, FolderTaken, claimed
 from sdeid.saving import write_whole
 
@@ -48,6 +49,7 @@ class Record:
     def __init__(self, folder: Path, labels: dict[str, Any], in_sweep: bool) -> None:
         self.folder, self.labels, self.in_sweep = folder, labels, in_sweep
         self.configuration = ""
+        self.shown: list[Section] = []
         self.seconds: dict[str, float] = {}
         self.history: list[dict[str, Any]] = []
         self.model: FittedSDE | None = None
@@ -59,6 +61,7 @@ class Record:
             TimeElapsedColumn(),
             console=self._console,
             transient=True,
+            redirect_stdout=sys.stdout.isatty(),
             disable=in_sweep or not self._console.is_terminal,
         )
         self._task = self._display.add_task("")
@@ -98,6 +101,15 @@ class Record:
         yield
         inner = sum(self.seconds.values()) - before  # stages may nest
         self.seconds[name] += time.perf_counter() - began - inner
+
+    def show_reading(self, notes: list[str]) -> None:
+        """Say how the data were read now, and not again with the results."""
+        for note in notes:
+            log.debug("%s", note)
+        if not self.in_sweep:
+            self.shown = [Section("Data", notes)]
+            print_sections(self.shown)
+            sys.stdout.flush()
 
     def note(self, progress: Progress) -> None:
         seconds, step = time.perf_counter() - self._began, len(self.history) + 1
@@ -160,9 +172,10 @@ class Record:
         """Log to the file and to the screen, and yield the screen's handler."""
         file, screen = _LogFile(self.folder / LOG_FILE, encoding="utf-8"), logging.StreamHandler()
         file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        screen.setLevel(logging.WARNING if self.in_sweep or not self._display.disable else 0)
+        is_quiet = self.in_sweep or not self._display.disable
+        screen.setLevel(logging.WARNING if is_quiet else logging.INFO)
         log.handlers, log.propagate = [file, screen], False
-        log.setLevel(logging.INFO)
+        log.setLevel(logging.DEBUG)
         try:
             yield screen
         finally:

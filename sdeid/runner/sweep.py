@@ -1,6 +1,5 @@
 """A sweep's summary, built from its jobs' files so that it survives failures and interruptions."""
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,8 @@ import pandas as pd
 from sdeid.models.storage import MODEL_FILE, load_model
 from sdeid.report.summary import Summary
 from sdeid.report.tables import print_table
-from sdeid.runner.folders import NoteSweepFolder
+from sdeid.runner.fingerprints import fingerprint
+from sdeid.runner.folders import NoteFolders
 from sdeid.runner.plan import Subject, saved_config
 from sdeid.runner.record import METRICS_FILE, read_metrics
 from sdeid.runner.rounds import ROUNDS_FILE
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 MAX_OVERLAID = 6
 MAX_SYSTEMS = 6
 NOT_STARTED = "not started"
+OUTDATED = "outdated"
 
 
 def summarise(folder: Path) -> int:
@@ -31,10 +32,9 @@ def summarise(folder: Path) -> int:
         for path in sorted(folder.glob(f"*/{METRICS_FILE}"))
     ]
     if not jobs:
-        with contextlib.suppress(OSError):
-            folder.rmdir()
         return 0
-    jobs += _never_started(jobs)
+    jobs = [_without_results(job) if _is_outdated(job) else job for job in jobs]
+    jobs += _never_started([job for job in jobs if job["status"] != OUTDATED])
     settings = pd.DataFrame([metrics.get("overrides", {}) for metrics in jobs])
     frame = pd.DataFrame(map(_row, jobs))
     settings = settings.drop(columns=frame.columns, errors="ignore")
@@ -54,14 +54,31 @@ def summarise(folder: Path) -> int:
 
         write_report(folder, "Sweep", summary.table(), _figures(folder, summary, finished))
     print(folder.resolve())
-    return int((frame["status"] != "finished").sum())
+    return int((~frame["status"].isin(["finished", OUTDATED])).sum())
+
+
+def _is_outdated(job: dict[str, Any]) -> bool:
+    """Files that have since been moved do not make a result wrong. Changed ones do."""
+    return any(
+        fingerprint(path) not in ("", old) for path, old in job.get("fingerprints", {}).items()
+    )
+
+
+def _without_results(job: dict[str, Any]) -> dict[str, Any]:
+    labels = [
+        key for key in ("system", "learner", "seed", "data", "overrides", "folder") if key in job
+    ]
+    return {key: job[key] for key in labels} | {
+        "status": OUTDATED,
+        "error": "Its files have changed.",
+    }
 
 
 def _never_started(jobs: list[dict[str, Any]]) -> list[dict[str, Any]]:
     begun = {frozenset(job.get("overrides", {}).items()) for job in jobs}
     return [
         job | {"status": NOT_STARTED, "error": "The sweep stopped first.", "folder": None}
-        for job in NoteSweepFolder.planned
+        for job in NoteFolders.planned
         if frozenset(job["overrides"].items()) not in begun
     ]
 
