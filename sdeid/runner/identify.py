@@ -15,7 +15,7 @@ from sdeid.models.fitted import FittedSDE
 from sdeid.runner.export import export_equations
 from sdeid.runner.measurements import Measurements
 from sdeid.runner.plan import Fitting, Subject
-from sdeid.runner.record import Record, log
+from sdeid.runner.record import Record
 from sdeid.runner.reporting import Figures, report
 from sdeid.runner.schema import Config
 
@@ -32,8 +32,7 @@ def fit_measurements(fitting: Fitting, data: Measurements, final: bool = True) -
 def identify(
     config: Config, fitting: Fitting, data: Measurements, subject: Subject | None, record: Record
 ) -> Metrics:
-    for note in data.notes:  # before the fit, so that a misread file need not be waited for
-        log.info("%s", note)
+    record.show_reading(data.notes)  # before the fit, so that a misread file is not waited for
     with record.stage("fit"):
         training = replace(fitting.training, report=record.note)
         fit = fit_measurements(replace(fitting, training=training), data)
