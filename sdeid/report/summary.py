@@ -38,9 +38,10 @@ class Summary:
         rows = [[*self.keys, "finished", *self.metrics, *judged]]
         for row, jobs in self.groups():
             done = jobs[jobs["status"] == "finished"]
+            current = (jobs["status"] != "outdated").sum()
             cells = [_spread(done[name].dropna()) for name in self.metrics]
             cells += ["; ".join(done[name].dropna().unique()) for name in judged]
-            rows.append([*map(str, row[self.keys]), f"{len(done)}/{len(jobs)}", *cells])
+            rows.append([*map(str, row[self.keys]), f"{len(done)}/{current}", *cells])
         return rows
 
 

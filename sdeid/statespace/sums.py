@@ -73,7 +73,9 @@ class Summer:
             sums.sizes.add_(torch.stack([present, sizes]).sum(2))
             sums.loss.add_(step.negative_log_likelihood().sum())
             sums.strayed.add_((step.scored & ~step.followed & (step.duration > 0)).sum())
-            sums.stiff.add_((step.counted & (step.stiffness > FASTEST * len(step.mean) ** 0.5)).sum())
+            sums.stiff.add_(
+                (step.counted & (step.stiffness > FASTEST * len(step.mean) ** 0.5)).sum()
+            )
             kept = (step.counted & scattered(step.rows, self.probed)).nonzero()[:, 0]
             parts = step.mean, step.inputs, step.duration[None]
             sums.probes.append(torch.cat([values[:, kept] for values in parts]))

@@ -74,6 +74,7 @@ class Fit:
     variance_rows: Tensor
     point: Evaluation
     last_gain: float = 0.0  # what the step to the point was predicted to gain
+    stalled: bool = False  # whether the solver gave up on the root
 
     @classmethod
     def at(
@@ -194,6 +195,8 @@ class Fit:
 
     def solved(self, enough: float = 0.0) -> Fit:
         """At the root of the score equations, or within `enough` of its quasi-likelihood."""
+        if self.stalled:
+            return self
         fit, optimizer = self._resolved(enough), self.fitter.optimizer
         if enough:
             optimizer = replace(optimizer, iterations=min(optimizer.iterations, TRIAL_ITERATIONS))
@@ -206,8 +209,8 @@ class Fit:
             objective = QuasiLikelihood(fit.passes, start, directions, fit.variance_rows)
             precision = fit.prior.precision @ directions
             z, _ = optimizer.minimise(objective, objective.start, precision, tolerance)
-            if z is objective.start:
-                break
+            if objective.stalled or z is objective.start:
+                return replace(fit, point=objective.best, last_gain=0.0, stalled=True)
             point = objective.evaluation(z)
             if fit.remaining > max(FAR * point.count, 10 * enough) or point.discretisation.rate > 2:
                 point = replace(

@@ -148,8 +148,16 @@ class Search:
             yield Candidate("lower degree", EXPLOSION, lower)
 
         def fitted(proposal: Proposal) -> Choice:
-            trial = self._pilot(proposal.specification, fit.tracks)
-            if all(function.symbolic for function in fit.model.sde.functions()):
+            new, symbolic = (
+                proposal.specification,
+                all(f.symbolic for f in fit.model.sde.functions()),
+            )
+            if symbolic and replace(new, observation=choice.given.observation) == choice.given:
+                return _restarted(
+                    replace(choice, given=new), replace(fit.model, observation=new.observation)
+                )
+            trial = self._pilot(new, fit.tracks)
+            if symbolic:
                 return trial
             return Selector().select(trial, lambda choice: self._forms(choice, flexible))
 
