@@ -76,9 +76,7 @@ class Propagator:
             slope = self._slopes(packed, inputs, states)
             # Where the flow is stiff, as far out in a well, the steps are shorter.
             stiff = (
-                stiffness(self._unpack(slope, states).integrated_jacobian[:d])
-                * time.abs()
-                / STABLE
+                stiffness(self._unpack(slope, states).integrated_jacobian[:d]) * time.abs() / STABLE
             )
             counts = stiff.nan_to_num_(0).clamp_max_(
                 max(1, remaining - MAX_STEPS + MAX_STIFF_STEPS)
@@ -180,7 +178,9 @@ class Propagator:
         # hermite[:, k, j] is E[Heₖ(sⱼ) (value − the centre's)] along column j, where z = L s.
         arms = (values[:, 1:] - values[:, :1]).unflatten(1, (-1, d))
         if self.cumulant_closure:
-            skew, kurtosis = (standardised_cumulants(factor, c, k) for k, c in enumerate(cumulants.split(d), 3))
+            skew, kurtosis = (
+                standardised_cumulants(factor, c, k) for k, c in enumerate(cumulants.split(d), 3)
+            )
             arms *= (rule.skewed * skew).addcmul_(rule.peaked, kurtosis).add_(1)
         hermite = (rule.hermite @ arms.flatten(2)).unflatten(2, (d, -1))
         means = hermite[:, 0].sum(1).add_(values[:, 0])

@@ -21,6 +21,7 @@ MANY_WINDOWS = 60_000
 SHARE = 0.05  # of the windows, in each of two samples
 TOLERANCE = 0.04  # the share that the samples' error may add to the estimate's variance
 SLACK = 0.003  # for each row: how far the likelihood may fall on the way to the score's root
+MOST_CONFLICTS = 2
 SECANT = 3.0  # the factor within which the score's true slope is expected to be of the information
 
 
@@ -90,8 +91,10 @@ class QuasiLikelihood(Objective):
         self._passes, self._directions, self._variances = passes, directions, variances
         self.start = start.model.theta() @ directions / directions.sum(0)
         self._points = [(self.start, start)]  # the current one, and those tried from it
-        self._local, self._lowest = start.quadratic.along(directions), start.loss
+        self._local = start.quadratic.along(directions)
         self.last_gain = 0.0  # of the step to the current point
+        self.best = start  # the point of the highest likelihood
+        self._conflicts = 0  # steps that the score asked for and the likelihood refused
 
     def evaluation(self, z: Tensor) -> Evaluation:
         for known, point in self._points:
@@ -108,20 +111,28 @@ class QuasiLikelihood(Objective):
             self.last_gain = self._local.loss - loss
             _, gradient, information = point.quadratic.along(self._directions)
             curvature = _with_secant(information, step, gradient - self._local.gradient)
-            self._local, self._lowest = (
-                Quadratic(loss, gradient, curvature),
-                min(self._lowest, point.loss),
-            )
-            self._points = [(theta, point)]
+            self._local, self._points = Quadratic(loss, gradient, curvature), [(theta, point)]
+            self.best = min(self.best, point, key=lambda point: point.loss)
         return self._local
 
+    @property
+    def stalled(self) -> bool:
+        """Under a wrong model the score's root can have a far lower likelihood. It is given up."""
+        return self._conflicts >= MOST_CONFLICTS
+
     def loss(self, theta: Tensor) -> float:
+        if self.stalled:
+            return math.inf
         (z, current), point = self._points[0], self.evaluation(theta)
-        dispersion = float(current.dispersions.max())
-        slack = SLACK * point.count + 20 * dispersion
-        if not (point.finite and point.loss < self._lowest + slack):
+        # The data only bound from below a rate that is far too fast for their step.
+        if not point.finite or point.stiff > max(0.5, current.stiff):
             return math.inf
         integral = float((self._local.gradient + self.gradient(theta)) @ (theta - z)) / 2
+        dispersion = float(current.dispersions.max())
+        slack = SLACK * point.count + 20 * dispersion
+        if point.loss > self.best.loss + slack:
+            self._conflicts += integral < 0
+            return math.inf
         return self._local.loss + min(integral, (point.loss - current.loss + slack) / dispersion)
 
     def gradient(self, theta: Tensor) -> Tensor:
