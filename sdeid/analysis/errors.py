@@ -1,5 +1,7 @@
 """How far a fitted SDE is from the true one."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -58,6 +60,7 @@ def field_errors(true: SDE, fitted: SDE) -> dict[str, float]:
     They are taken on the 40 × 40 grid of the few-shot paper, whose Eqs. 14, 15 and 22 give `rmse`,
     `rrmse` and `m_h`. Beyond two variables a Sobol set replaces the grid. If the domain has no
     range of times, they are taken over the times that the data covered.
+    The relative errors measure each state by its range in the domain, so they are free of units.
     """
     true, fitted = comparable(true, fitted)
     points = (
@@ -67,17 +70,21 @@ def field_errors(true: SDE, fitted: SDE) -> dict[str, float]:
     h = g.norm(dim=1)
     drift, noise = fitted_f - f, fitted_g.norm(dim=1) - h
 
-    def relative(error: Tensor, truth: Tensor) -> float:
-        return float(error.norm() / truth.norm())
+    width = true.box.diff(dim=0).T[: len(f)]
+
+    def relative(error: Tensor, truth: Tensor, unit: Tensor = width) -> float:
+        return float((error / unit).norm() / (truth / unit).norm())
 
     errors = {
         "rmse": float((drift.square() + noise.square()).mean().sqrt()),
-        "rrmse": relative(torch.cat([drift, noise]), torch.cat([f, h])),
+        "rrmse": relative(drift, f),
         "drift_rmse": float(drift.square().mean().sqrt()),
         "drift_error": relative(drift, f),
     }
     if true.structure.noises:
+        errors["rrmse"] = math.hypot(relative(drift, f), relative(noise, h)) / math.sqrt(2)
         errors["diffusion_rmse"] = float(noise.square().mean().sqrt())
-        errors["covariance_error"] = relative(outer(fitted_g) - outer(g), outer(g))
+        change = outer(fitted_g) - outer(g)
+        errors["covariance_error"] = relative(change, outer(g), width[:, None] * width)
         errors["m_h"] = float(noise.norm(dim=0).max())
     return errors

@@ -14,6 +14,10 @@ class Design:
     perturbation: float = 0.0  # the deviation of a normal error in each path's start
     noise: float = 0.0  # the deviation of a normal error in each recorded value
     reduced: bool = False  # keep only each cloud's moments
+    graded: bool = False  # shorten the horizon at the starts where the system is fast
+    common_noise: bool = (
+        False  # the second half of the starts repeats the first half's Wiener paths
+    )
 
     def __post_init__(self) -> None:
         require_count("design.starts", self.starts, least=2)

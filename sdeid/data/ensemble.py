@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sdeid.data.moments import Moments, skewed_moments
+from sdeid.data.moments import Moments, summarised
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError
 from sdeid.sde.structure import advanced
@@ -23,6 +23,8 @@ class Ensemble:
     inputs: Tensor  # (inputs, starts), and then each start's time if `timed`
     gaps: Tensor  # (starts, intervals): whether any path hit a wall or had diverged
     timed: bool = False
+    lengths: Tensor | None = None  # (starts,): what each one's times are multiplied by, if graded
+    paired: bool = False  # whether the two halves of the starts have the same Wiener paths
 
     @classmethod
     def of(cls, tracks: Tracks, timed: bool) -> Ensemble:
@@ -34,7 +36,12 @@ class Ensemble:
         gaps = tracks.first.view(shape)[0, :, 1:]
         beginnings = slice(0, len(gaps) * len(design.times), len(design.times))
         inputs = tracks.points(beginnings, timed)[len(tracks.states) :]
-        return cls(tuple(design.times), design.horizon, states, inputs, gaps, timed)
+        clock = tracks.times.view(shape)[0]
+        lengths = (clock[:, -1] - clock[:, 0]) / design.times[-1] if design.graded else None
+        if paired := design.common_noise:  # a pair is lost together
+            gaps = gaps | gaps.roll(len(gaps) // 2, 0)
+        times = tuple(design.times)
+        return cls(times, design.horizon, states, inputs, gaps, timed, lengths, paired)
 
     @property
     def starts(self) -> int:
@@ -63,11 +70,12 @@ class Ensemble:
             return self
         keep = ~self.gaps.any(1)
         states, inputs = self.states[:, :, keep], self.inputs[:, keep]
-        return replace(self, states=states, inputs=inputs, gaps=self.gaps[keep])
+        lengths = None if self.lengths is None else self.lengths[keep]
+        return replace(self, states=states, inputs=inputs, gaps=self.gaps[keep], lengths=lengths)
 
     def reduced(self) -> Moments:
-        summaries = skewed_moments(self.states.permute(1, 2, 0, 3))
-        return Moments(self.times, *summaries, self.inputs, self.gaps, self.paths)
+        summaries = summarised(self.states.permute(1, 2, 0, 3))
+        return Moments.of(self.times, summaries, self.inputs, self.gaps, self.paths)
 
 
 def time_indices(observed: Sequence[float], wanted: Sequence[float]) -> list[int]:

@@ -19,6 +19,11 @@ def skewed_moments(cloud: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return mean, covariance, centred.pow_(3).mean(-1)
 
 
+def summarised(cloud: Tensor) -> list[Tensor]:
+    """The `skewed_moments` of all the paths, and then those of the first half."""
+    return [*skewed_moments(cloud), *skewed_moments(cloud[..., : (cloud.shape[-1] + 1) // 2])]
+
+
 def _central(cloud: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The mean and the covariance, with the centred paths."""
     mean = cloud.mean(-1)
@@ -39,6 +44,24 @@ class Moments:
     gaps: Tensor  # (starts, intervals): whether any path hit a wall or had diverged
     paths: int
     diverged: float = 0.0  # the share of the paths
+    half: Moments | None = None  # of half the paths, which shows the size of the sampling error
+
+    @classmethod
+    def of(
+        cls,
+        times: tuple[float, ...],
+        summaries: list[Tensor],
+        inputs: Tensor,
+        gaps: Tensor,
+        paths: int,
+        diverged: float = 0.0,
+    ) -> Moments:
+        """From what `summarised` gives."""
+        means, covariances, thirds, *of_half = summaries
+        half = None
+        if of_half and paths >= 4:
+            half = cls.of(times, of_half, inputs, gaps, (paths + 1) // 2)
+        return cls(times, means, covariances, thirds, inputs, gaps, paths, diverged, half)
 
     @property
     def starts(self) -> int:
@@ -55,4 +78,5 @@ class Moments:
             self.paths,
             (self.diverged * self.starts + more.diverged * more.starts)
             / (self.starts + more.starts),
+            self.half.joined(more.half) if self.half and more.half else None,
         )

@@ -1,5 +1,6 @@
 """Observe a simulated SDE according to a design."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -7,18 +8,21 @@ import torch
 from torch import Tensor
 
 from sdeid.data.design import Design
-from sdeid.data.moments import Moments, skewed_moments
+from sdeid.data.moments import Moments, summarised
 from sdeid.data.tracks import Tracks
 from sdeid.resources import require_memory
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import contains
 from sdeid.sde.simulation import Forcing, Noise, Simulator, diverged, end_diverged, wiener
 from sdeid.sde.structure import advanced
+from sdeid.sde.time_scale import local_rates
 
 Data = Tracks | Moments
 Seed = tuple[int, ...]
 
 RUNAWAY = 0.25  # how far outside the domain, as a share of its width
+RESOLVED = 1.0  # the longest graded horizon, in the time scales of its start
+MOST_HALVINGS = 10
 
 
 def require_room(design: Design, dimension: int, device: torch.device) -> None:
@@ -45,15 +49,16 @@ def observe(
     A reduced design keeps only each cloud's moments, so memory does not grow with the paths.
     An interval is a gap for all the paths of a start if one of them hit a wall or had diverged.
     """
+    if design.graded or design.common_noise:
+        return _in_parts(sde, starts, design, simulator, seed, forcing)
     d, count, times = sde.structure.dimension, starts.shape[1], design.times
     simulator = simulator.suited_to(sde, starts, times, forcing)
     single = design.reduced and _single_precision_will_do(sde, starts, simulator, times)
     gaps = torch.zeros(count, len(times), dtype=torch.bool, device=starts.device)
     lost = starts.new_zeros(count)  # the share of each start's paths that diverged
     errors: dict[int, Noise] = {}  # of the measurement, for each chunk
-    shapes = (
-        [(d, count), (d, d, count), (d, count)] if design.reduced else [(d, design.paths, count)]
-    )
+    moments = [(d, count), (d, d, count), (d, count)]
+    shapes = moments + moments if design.reduced else [(d, design.paths, count)]
     kept = [starts.new_empty(*shape, len(times)) for shape in shapes]
 
     def keep(part: slice, index: int, cloud: Tensor, hit: Tensor | None) -> None:
@@ -63,7 +68,7 @@ def observe(
             if not index:
                 errors[part.start] = wiener(d, cloud, (*seed, part.start, 2))
             cloud = cloud + errors[part.start](design.noise**2)
-        summaries = skewed_moments(cloud) if design.reduced else [cloud.mT]
+        summaries = summarised(cloud) if design.reduced else [cloud.mT]
         for store, values in zip(kept, summaries, strict=True):
             store[..., part, index] = values
         if design.reduced and index == len(times) - 1:
@@ -73,14 +78,45 @@ def observe(
     simulator.spread(sde, points, times, seed, keep, design.paths, design.perturbation, forcing)
     if not design.reduced:
         return _tracks(sde, starts, design, kept[0], gaps, forcing)
-    means, covariances, thirds = kept
+    means, covariances, thirds = kept[:3]
     if lost.any() or diverged(thirds).any():
         deviations = covariances.diagonal().movedim(-1, 0).sqrt()
         gaps |= _runaway(sde, torch.stack([means - deviations, means + deviations], dim=1))
-    share = float(lost.mean())
-    return Moments(
-        tuple(times), means, covariances, thirds, starts[d:], gaps[:, 1:], design.paths, share
-    )
+    return Moments.of(tuple(times), kept, starts[d:], gaps[:, 1:], design.paths, float(lost.mean()))
+
+
+def horizons(sde: SDE, starts: Tensor, design: Design) -> Tensor:
+    """Each start's horizon. A graded one is halved until it resolves the motion there."""
+    usual = torch.full(starts.shape[1:], design.horizon, dtype=torch.float64)
+    if not design.graded:
+        return usual
+    excess = (local_rates(sde, starts.cpu()) * design.horizon / RESOLVED).nan_to_num(1, 1)
+    return usual / 2 ** excess.log2().ceil().clamp(0, MOST_HALVINGS)
+
+
+def _in_parts(
+    sde: SDE,
+    starts: Tensor,
+    design: Design,
+    simulator: Simulator,
+    seed: Seed,
+    forcing: Forcing | None,
+) -> Data:
+    """Observe both halves of the starts with one seed, or the starts of each horizon in turn."""
+    plain = replace(design, graded=False, common_noise=False)
+    if design.common_noise:
+        simulator = simulator.suited_to(sde, starts, design.times, forcing)
+        parts = [(half, plain, seed) for half in starts.chunk(2, dim=1)]
+    else:
+        each = horizons(sde, starts, design)
+        parts = [
+            (starts[:, each == h], replace(plain, horizon=h), (*seed, 0, 0, k) if k else seed)
+            for k, h in enumerate(each.unique().flip(0).tolist())
+        ]
+    observed = (observe(sde, some, own, simulator, key, forcing) for some, own, key in parts)
+    data = functools.reduce(joined, observed)
+    assert isinstance(data, Tracks)
+    return replace(data, design=design)
 
 
 def scheduled_inputs(system: SDE) -> Forcing | None:

@@ -48,6 +48,7 @@ class Method(ABC):
 
     hamiltonian: bool = True  # use Hamiltonian structure where the system declares it
     integrator: ClassVar[str | None] = None  # that its data need, if not the system's usual one
+    uses: ClassVar[frozenset[str]] = frozenset()  # of the design's `graded` and `common_noise`
 
     @abstractmethod
     def design(self, design: Design, structure: Structure) -> Design:

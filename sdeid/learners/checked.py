@@ -150,7 +150,8 @@ class Checked:
         # The floors keep one quiet group, or one noise-free direction, from outweighing all others.
         floor = torch.diag_embed(1e-3 * variances + 4e-4 * self._even_spread)
         spread = spread + floor
-        precisions = [_inverse(spread) * paths]
+        lengths = 1 if self.mismatch.lengths is None else self.mismatch.lengths[:, None, None]
+        precisions = [_inverse(spread) * paths * lengths]
         if self.model.noise_functions:
             partner = self.mismatch.partner
             partner = spread if partner is None else partner.permute(2, 0, 1) + floor

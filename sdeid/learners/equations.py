@@ -60,6 +60,8 @@ class Mismatch:
     # The covariance's error is that of spread ⊗ partner, if not of spread ⊗ spread.
     partner: Tensor | None = None
     points: Tensor | None = None  # replace the equations' own, if those correlate with the noise
+    # Each group's interval over the usual one, if they differ. All else is stated for the usual one.
+    lengths: Tensor | None = None
 
 
 class Equations(ABC):
@@ -88,6 +90,10 @@ class Equations(ABC):
     @abstractmethod
     def sizes(self) -> tuple[Tensor, Tensor]:
         """The typical mean and standard deviation of each state's increment."""
+
+    def of_pairs(self) -> Equations | None:
+        """The equations of the two-point motion, if pairs of starts share their noise."""
+        return None
 
     def for_descent(self, model: FittedSDE) -> FittedSDE:
         """The model as the published loss needs it."""

@@ -1,16 +1,19 @@
 """Solve a learner's moment equations: weighted, penalised, and by second-order steps."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
 
+from sdeid.learners.branches import smoother_branches
 from sdeid.learners.checked import Checked
 from sdeid.learners.equations import Equations, Progress
 from sdeid.learners.noise_search import search_noise
 from sdeid.learners.penalised import Solution, solve
+from sdeid.learners.two_point import TwoPoint
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.function import Family
 from sdeid.models.mlp import MLP
@@ -35,8 +38,8 @@ def match_moments(
 ) -> Progress:
     """Fit the drift, then the noise, which shows only in what the drift leaves, and then both.
 
-    Another family for the drift, another start for the noise and the widest basis are candidates,
-    which the selector judges by `Checked.criterion`. A previous model is only refined, unless that
+    Another family for the drift, another start or branch for the noise and the widest basis are
+    candidates, which the selector judges by `Checked.criterion`. A previous model is only refined, unless that
     leaves it far from the data.
     """
     matcher = _Matcher(equations, families, optimizer, generator, report)
@@ -53,6 +56,9 @@ def match_moments(
         current = matcher.refine(current, MAX_PASSES)
     if final:
         current = matcher.look_finer(current)
+        if current.model.structure.hamiltonian and current.model.noise_functions:
+            pairs = equations.of_pairs()
+            current = matcher.resolve(current, pairs) if pairs else matcher.choose_branch(current)
     trials = tuple(matcher.selector.trials)
     return current.finished()._replace(criterion=current.criterion, trials=trials)
 
@@ -60,6 +66,13 @@ def match_moments(
 def _worth(ratio: float, count: int) -> float:
     """The fall of the criterion when the χ² of a set of equations is divided by a ratio."""
     return count * math.log(max(ratio, 1)) / 2
+
+
+def _both(drift: Solution, noise: Solution) -> Solution:
+    """From a fit of the noise, and a fit of the drift that followed it."""
+    blocks = [part.covariance for part in (drift, noise) if part.covariance is not None]
+    model = replace(drift.model, posterior=torch.block_diag(*blocks))
+    return Solution(model, drift.effective_dof + noise.effective_dof)
 
 
 @dataclass
@@ -168,6 +181,43 @@ class _Matcher:
 
         return self._offer(current, Candidate("widest basis", promise, fit))
 
+    def choose_branch(self, current: Checked) -> Checked:
+        """G is about the same on every branch of the noise, so the penalty has to decide."""
+        numbers = itertools.count(1)
+
+        def refined(solution: Solution) -> Checked:
+            return self.refine(self.check(solution, "noise"), MAX_PASSES)
+
+        def propose(fit: Checked) -> Iterator[Candidate[Checked]]:
+            noise, here = fit.coarse.only("noise"), None
+
+            def cost(solution: Solution) -> float:
+                misses, count = noise.misses(solution.model)[0], noise.counts[0]
+                return count * math.log(misses + 1e-300) / 2 + solution.effective_dof
+
+            points = noise.points[..., noise.points.shape[2] // 2]
+            for start in smoother_branches(fit.model, points, self.generator):
+                here = here or cost(solve(noise, fit.model, self.optimizer, rounds=0))
+                found = solve(noise, start, self.optimizer, rounds=3)
+                found_fit = functools.partial(refined, found)
+                yield Candidate(f"noise branch {next(numbers)}", here - cost(found), found_fit)
+
+        return self.selector.select(current, propose)
+
+    def resolve(self, current: Checked, pairs: Equations) -> Checked:
+        """Fit the noise anew to pairs of paths that share it, and then the drift, whose Itô
+        correction may have changed. The pairs' equations have no branches."""
+        motion = TwoPoint.of(current.model, pairs.box)
+        rough = Checked(pairs, motion, 0, pairs.mismatch(motion)).thinned
+        fresh = [function.randomised(self.generator) for function in motion.noise_functions]
+        noise = solve(rough.only("noise"), motion.with_functions(fresh, "noise"), self.optimizer)
+        for _ in range(2):
+            around = Checked(pairs, noise.model, 0, pairs.mismatch(noise.model))
+            noise = solve(around.regression.only("noise"), noise.model, self.optimizer, rounds=2)
+        model = current.model.with_functions(list(noise.model.noise_functions), "noise")
+        drift = solve(current.regression.only("drift"), model, self.optimizer, rounds=1)
+        return self.check(_both(drift, noise), "pairs")
+
     def _offer(self, current: Checked, candidate: Candidate[Checked]) -> Checked:
         """Each candidate is offered once, and alone, since the next depends on how it fares."""
         return self.selector.select(current, lambda fit: [candidate] if fit is current else [])
@@ -189,9 +239,7 @@ class _Matcher:
                 regression.only("noise"), model, at_most(4), 6 if model.linear_noise else 2
             )
         drift = solve(regression.only("drift"), noise.model, at_most(15), 1 if finishing else 4)
-        blocks = [part.covariance for part in (drift, noise) if part.covariance is not None]
-        model = replace(drift.model, posterior=torch.block_diag(*blocks))
-        return Solution(model, drift.effective_dof + noise.effective_dof)
+        return _both(drift, noise)
 
     def _new_drift(self, family: Family, around: Checked, spent: float = 0.0) -> Checked:
         """`spent` is the noise's effective number of parameters."""

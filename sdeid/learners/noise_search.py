@@ -8,6 +8,7 @@ from torch import Tensor
 from sdeid.learners.penalised import Solution, solve
 from sdeid.learners.regression import Regression
 from sdeid.models.fitted import FittedSDE
+from sdeid.models.function import Function
 from sdeid.optim.levenberg_marquardt import LevenbergMarquardt
 from sdeid.sde.matrices import symmetric
 
@@ -31,9 +32,7 @@ def search_noise(
     covariances = symmetric(regression.targets[0], d) / regression.weights.sum()
     nearest = _outward_order(regression.points, covariances.diagonal(), generator)
     size = FIRST_GROUPS
-    fresh = [function.randomised(generator) for function in model.noise_functions]
-    fresh = [replace(f, theta=0 * f.theta) if f.linear else f for f in fresh]
-    model = model.with_functions(fresh, "noise").with_constant_noise(
+    model = model.with_functions(fresh_noise(model, generator), "noise").with_constant_noise(
         regression.points[:, nearest[:size]].mean(2), covariances[:, :, nearest[:size]].mean(2)
     )
     quick = replace(optimizer, iterations=min(optimizer.iterations, 8), tolerance=1.0)
@@ -42,6 +41,12 @@ def search_noise(
         if size >= len(nearest):
             return solution
         model, size = solution.model, int(size * (1.6 if attempt else 2.4))
+
+
+def fresh_noise(model: FittedSDE, generator: torch.Generator) -> list[Function]:
+    """Noise functions with their first terms and prior, ready to imitate some values."""
+    fresh = [function.randomised(generator) for function in model.noise_functions]
+    return [replace(f, theta=0 * f.theta) if f.linear else f for f in fresh]
 
 
 def _outward_order(points: Tensor, variances: Tensor, generator: torch.Generator) -> Tensor:

@@ -13,6 +13,7 @@ from sdeid.errors import require_count
 from sdeid.learners import clouds
 from sdeid.learners.base import Learner
 from sdeid.learners.equations import Equations, Mismatch
+from sdeid.learners.two_point import pair_ensemble, pair_structure
 from sdeid.models.fitted import FittedSDE
 from sdeid.resources import chunks, parallel_map
 from sdeid.sde.integrators import rk4
@@ -45,6 +46,8 @@ class Quadrature(Learner):
 
     rule: str = "gauss3"
 
+    uses = frozenset({"graded", "common_noise"})
+
     def __post_init__(self) -> None:
         named_rule(self.rule)
 
@@ -65,14 +68,17 @@ def require_paths(design: Design, structure: Structure) -> None:
 
 
 class QuadratureEquations(Equations):
+    """A start with a shorter horizon has its equations divided by its share of the usual one."""
+
     def __init__(self, data: Ensemble, structure: Structure, rule: Rule, horizon: float) -> None:
         self.structure, self._data, self._noisy = structure, data, structure.noises > 0
         self._times = (rule.nodes * horizon).tolist()
-        self._horizon = horizon
+        self._rule, self._horizon = rule, horizon
+        self._lengths = data.states.new_ones(data.starts) if data.lengths is None else data.lengths
         self.weights = data.states.new_tensor(rule.weights * horizon)
         self._roughness = data.states.new_tensor(rule.roughness() * horizon**3)
         nodes = data.at(self._times, axis=2)  # (d, starts, nodes, paths)
-        elapsed = nodes.new_tensor(self._times)[:, None]
+        elapsed = nodes.new_tensor(self._times)[:, None] * self._lengths[:, None, None]
         self._nodes = data.with_inputs(nodes, elapsed)
         first = data.at([0])[0]
         self._change = data.at([horizon])[0].sub_(first)
@@ -87,7 +93,14 @@ class QuadratureEquations(Equations):
 
     def sizes(self) -> tuple[Tensor, Tensor]:
         mean, covariance = moments(self._change)
+        mean, covariance = mean / self._lengths, covariance / self._lengths
         return mean.square().mean(1).sqrt(), covariance.mean(2).diagonal().sqrt()
+
+    def of_pairs(self) -> Equations | None:
+        if not self._data.paired:
+            return None
+        data, structure = pair_ensemble(self._data), pair_structure(self.structure)
+        return QuadratureEquations(data, structure, self._rule, self._horizon)
 
     def published_loss(self, model: FittedSDE, items: slice | Tensor) -> Tensor:
         """Loss₁ + Loss₂. The double sum of Eq. 19 is the mean outer product of r."""
@@ -105,18 +118,19 @@ class QuadratureEquations(Equations):
         parts = chunks(self.items, model.chunk_points() // self._nodes[0, 0].numel(), device)
         pieces = parallel_map(lambda part: self._path_residuals(model, part), parts, device)
         residual, noise = (torch.cat(piece, dim=1) for piece in zip(*pieces, strict=True))
-        mean, covariance = moments(residual)
+        lengths = self._lengths
+        mean, covariance = (moment / lengths for moment in moments(residual))
         rule_error = self._rule_error(model)
         if not self._noisy:
             # With no noise the rule's error sets the weights, floored so that no start dominates.
-            typical = (
-                rule_error.square().mean(1, keepdim=True) + 1e-14 * self._change.square().mean()
-            )
-            spread = torch.diag_embed((rule_error.square() + typical).T).permute(1, 2, 0)
+            width = self.box.diff(dim=0)[0, :d]
+            move = (self._change / width[:, None, None]).square().mean()
+            typical = rule_error.square().mean(1) + 1e-14 * move * width**2
+            spread = torch.diag_embed(rule_error.square().T + typical).permute(1, 2, 0)
             return Mismatch(mean, spread, 1)
 
         def half(k: int) -> Tensor:
-            mean, covariance = moments(residual[..., k::2])
+            mean, covariance = (moment / lengths for moment in moments(residual[..., k::2]))
             return torch.cat([mean, lower_triangle(covariance) - noise[..., 1 + k]])
 
         residuals = torch.cat([mean, lower_triangle(covariance) - noise[..., 0]])
@@ -127,8 +141,10 @@ class QuadratureEquations(Equations):
         if noise.any():
             predicted = clipped_cholesky(covariance - symmetric(residuals[d:], d))
             spread = (spread + outer(predicted)) / 2
-        points = self._decorrelated(residual, spread)
-        return Mismatch(residuals, spread, paths, rule_error, sampling_error, points=points)
+        points = self._decorrelated(residual, spread * lengths)
+        return Mismatch(
+            residuals, spread, paths, rule_error, sampling_error, points=points, lengths=lengths
+        )
 
     def _decorrelated(self, residual: Tensor, spread: Tensor) -> Tensor:
         """The cheap rule's points, made independent of the residuals' sampling noise. The part that
@@ -153,6 +169,7 @@ class QuadratureEquations(Equations):
         sums = (model.kramers_moyal(self._nodes[:, starts]) * self.weights[:, None]).sum(2)
         drift, noise = sums.tensor_split([self.structure.dimension])
         means = [paths.mean(-1) for paths in (noise, noise[..., ::2], noise[..., 1::2])]
+        drift = drift * self._lengths[starts, None]
         return self._change[:, starts] - drift, torch.stack(means, dim=-1)
 
     def _rule_variance(self, model: FittedSDE, covariance: Tensor) -> Tensor:
@@ -167,7 +184,7 @@ class QuadratureEquations(Equations):
         kicks = model.along_noise(
             lambda points: model.kramers_moyal(points, "drift"), self.points, g
         )
-        return outer(kicks).mean(-1) @ self._roughness
+        return outer(kicks).mean(-1) @ self._roughness * self._lengths**2
 
     def _rule_error(self, model: FittedSDE) -> Tensor:
         """The rule's error on the model's own noise-free path from each start.
@@ -180,10 +197,9 @@ class QuadratureEquations(Equations):
         box = model.box.to(start)[:, :d, None]
 
         def integrand(t: float, integral: Tensor) -> Tensor:
-            states = (start + integral[:d]).clamp(*box)
-            return model.kramers_moyal(
-                torch.cat([states, advanced(inputs, t, self.structure.timed)])
-            )
+            states = (start + integral[:d] * self._lengths).clamp(*box)
+            later = advanced(inputs, t * self._lengths, self.structure.timed)
+            return model.kramers_moyal(torch.cat([states, later]))
 
         def increment(t: float, x: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
             return h * integrand(t, x)

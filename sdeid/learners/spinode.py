@@ -81,6 +81,7 @@ class _Equations(Equations):
         self.points = self._points(self._m, arms, slice(None))[:, :, None]
         self.weights = self._dt.mean()[None]
         self.items, self.points_an_item = len(step), 2 * d + 1
+        self._half = _Equations(data.half, structure, sigma) if data.half else None
 
     def sizes(self) -> tuple[Tensor, Tensor]:
         return self._change_m.square().mean(1).sqrt(), self._change_p.diagonal().abs().mean(
@@ -105,7 +106,13 @@ class _Equations(Equations):
             spread = self.sizes()[1].square().diag()[..., None].expand_as(noise)
         # ΔP also fluctuates through the chance correlation of this step's noise with the cloud.
         partner = spread + 2 * self._p
-        return Mismatch(residuals * to_usual, spread * to_usual**2, self._paths, partner=partner)
+        residuals, error = residuals * to_usual, None
+        if self._half and noise.any():
+            # The weights assume Gaussian clouds. The moments of a curved one scatter more than that,
+            # as much as those of half its paths differ from them.
+            error = self._half.mismatch(model).residuals - residuals
+        spread = spread * to_usual**2
+        return Mismatch(residuals, spread, self._paths, sampling_error=error, partner=partner)
 
     def _predict(self, model: FittedSDE, part: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Δm, ΔP, and about the noise's share of ΔP.

@@ -11,9 +11,15 @@ from sdeid.models.formula import Formula
 from sdeid.models.function import Function
 from sdeid.models.terms import Terms
 from sdeid.sde import formulas
+from sdeid.sde.noise_rank import noises_are_confounded
 
 Z95 = 1.959964
 SHOWN_DIGITS, EXACT_DIGITS = 6, 17
+CONFOUNDED = (
+    "The data fix the drift and G, but not the noise Hamiltonians: these act in fewer directions than "
+    "their number, so a rotation of them that varies with the state fits as well. Paths that share "
+    "their noise tell them apart: see design.common_noise."
+)
 
 
 class Constant(NamedTuple):
@@ -53,7 +59,10 @@ def constants(model: FittedSDE) -> list[Constant]:
         return []
     errors = model.posterior.diagonal().sqrt().split([len(f.theta) for f in model.functions()])
     found: dict[object, Constant] = {}
+    arbitrary = _arbitrary(model)
     for (function, labels), some in zip(labelled(model), errors, strict=True):
+        if function in arbitrary:
+            continue
         names = getattr(function, "library", None) or getattr(function, "constants", ())
         for name, value, error in zip(names, function.theta.tolist(), some.tolist(), strict=False):
             own = isinstance(function, Formula)  # a name shared by two formulas is one constant
@@ -71,7 +80,14 @@ def remarks(model: FittedSDE) -> list[str]:
             notes.append(f"The data cannot tell {label} from zero.")
     if open_names := [_named(c, model) for c in constants(model) if not c.determined]:
         notes.append(f"The data do not determine {', '.join(open_names)}: zero fits too.")
-    return notes
+    return [*notes, CONFOUNDED] if _arbitrary(model) else notes
+
+
+def _arbitrary(model: FittedSDE) -> list[Function]:
+    """The noise Hamiltonians whose terms are one choice of many, and so have no intervals.
+    A user's own formulas make that choice themselves."""
+    chosen: list[Function] = [f for f in model.noise_functions if isinstance(f, Terms)]
+    return chosen if chosen and noises_are_confounded(model) else []
 
 
 def formula_lines(model: FittedSDE) -> list[str]:

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from sdeid.errors import SdeidError, unknown
+from sdeid.models.printing import CONFOUNDED
 from sdeid.result.result import Result
 from sdeid.result.storage import load_model
+from sdeid.runner.design_options import design_metrics
 from sdeid.runner.evaluation import evaluate
 from sdeid.runner.fitting import Fitting
 from sdeid.runner.identify import appraise, identify
@@ -20,6 +22,8 @@ from sdeid.runner.schema import Config, component, given, merged
 from sdeid.runner.simulate import divergence_metrics, prepare_simulation
 from sdeid.runner.suggest import check_sampler, suggest
 from sdeid.runner.training import train
+from sdeid.sde.boxes import place
+from sdeid.sde.noise_rank import noises_are_confounded
 from sdeid.sde.structure import Structure
 
 log = logging.getLogger(__name__)
@@ -134,5 +138,10 @@ def _train(config: Config, plan: Plan, record: Record) -> Metrics:
     observations = last.starts * plan.design.paths * (len(plan.design.times) - 1)
     metrics |= {"n_starts": last.starts, "n_observations": observations}
     metrics |= divergence_metrics(last.data)
+    starts = place(last.situation.box, last.situation.starts)
+    metrics["design"] = design_metrics(plan.design, plan.subject.system, starts)
+    if noises_are_confounded(last.situation.model) and not plan.design.common_noise:
+        metrics["unidentified"] = CONFOUNDED
+        log.warning("%s", CONFOUNDED)
     result = Result(last.situation.model, fit.estimate)
     return evaluate(config, plan.subject, result, record, metrics, trace)

@@ -15,6 +15,7 @@ from sdeid.errors import SdeidError, is_number, require_positive
 from sdeid.optim.adam import Adam
 from sdeid.report.view import Cloud, View
 from sdeid.runner.claim import CONFIG_FILE
+from sdeid.runner.design_options import check_options, with_options
 from sdeid.runner.fitting import Fitting
 from sdeid.runner.schema import (
     Config,
@@ -28,6 +29,7 @@ from sdeid.runner.validation import typed
 from sdeid.sampling.base import Sampler
 from sdeid.sde.base import SDE
 from sdeid.sde.definition import read_box
+from sdeid.sde.noise_rank import noise_rank
 from sdeid.sde.simulation import Simulator
 from sdeid.sde.system import System
 from sdeid.sde.time_scale import pace
@@ -41,6 +43,7 @@ class Subject:
     design: Design  # its usual one
     view: View
     survey: Survey
+    natural: bool = False  # whether that design's horizon is only the system's time scale
 
     @classmethod
     def around(cls, model: SDE, design: Design) -> "Subject":
@@ -85,7 +88,8 @@ class Subject:
         )
         survey.check(structure)
         point = system.points([start], t=system.box[0, -1] if structure.timed else None)[:, 0]
-        return cls(system, design, View(region, point, duration, cloud), survey)
+        view = View(region, point, duration, cloud)
+        return cls(system, design, view, survey, "horizon" not in definition.design)
 
 
 @dataclass(frozen=True)
@@ -114,8 +118,12 @@ class Plan(Fitting):
         design = _overridden(usual if shared else learner.design(usual, structure), chosen)
         if config.mode == "train":
             learner.check(design, structure)
+            if not shared:
+                graded = subject.natural and "horizon" not in chosen
+                design = with_options(design, chosen, subject.system, graded, fitting, sampler)
         else:
             design = replace(design, reduced=False)
+        check_options(design, subject.system, fitting, sampler, config.mode)
         if sampler.needs_posterior and isinstance(training.optimizer, Adam):
             raise SdeidError("This sampler needs a posterior. Use optimizer=lm, or sampler=rmas.")
         require_room(design, structure.dimension, device)
@@ -123,6 +131,8 @@ class Plan(Fitting):
         if not simulator.method and subject.system.default_method == "rk4" and structure.noises:
             # A file may go to any learner, so it gets the most faithful paths.
             method = "rk4_levy" if config.mode == "simulate" else learner.integrator
+            if design.reduced and noise_rank(subject.system) < structure.dimension:
+                method = "rk4_levy"  # large clouds show the ∫ W dt in the directions without noise
             simulator = replace(simulator, method=method)
         return cls(learner, training, device, subject, sampler, design, simulator)
 

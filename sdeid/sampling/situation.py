@@ -70,16 +70,29 @@ class Situation:
     def deviations(self) -> Tensor:
         return self.model.deviations(self.points)
 
-    def amplitude_errors(self, errors: Tensor) -> Tensor:
-        """Turn errors of f and of Gⱼⱼ into errors of f and of √Gⱼⱼ."""
+    @functools.cached_property
+    def units(self) -> Tensor:
+        """What the errors of each fⱼ and √Gⱼⱼ are relative to, (2, states, 1): the RMS of the whole
+        drift or noise, with each state measured by its range. A drift counts as at least the rate
+        at which the noise crosses the domain."""
+        f, g = self.model.coefficients(self.points)
+        width = self.box.diff(dim=0).T[: len(f)]
+        drift = (f / width).square().sum(0).mean().sqrt()
+        noise = (g / width[:, None]).square().sum((0, 1)).mean()
+        return torch.stack([drift.hypot(noise) * width, noise.sqrt() * width]).clamp_min(1e-150)
+
+    def relative_errors(self, errors: Tensor) -> Tensor:
+        """Turn errors of f and of Gⱼⱼ into relative errors of f and of √Gⱼⱼ."""
         drift, noise = errors[: len(self.variances)], errors[len(self.variances) :]
         if len(noise):
             noise = (self.variances + noise).sqrt() - self.variances.sqrt()
-        return torch.cat([drift, noise])
+        units = self.units[:, self.model.structure.unknown].flatten(0, 1)
+        return torch.cat([drift, noise]) / units[: len(errors)]
 
     @functools.cached_property
     def residual(self) -> Tensor:
-        """‖Δf‖ + ‖Δ√G‖ at each candidate (Eq. 13). Withheld values come from the polynomial."""
+        """‖Δf‖ + ‖Δ√G‖ at each candidate (Eq. 13), in `units`. Withheld values come from the
+        polynomial."""
         if self.known is None:
             return self._measured
         return torch.where(self.known, self._measured, self.surface(self.candidates).clamp_min(0))
@@ -95,7 +108,8 @@ class Situation:
             (true_f, true_g), (f, g) = (
                 sde.coefficients(self.points) for sde in comparable(self.truth, self.model)
             )
-            return (f - true_f).norm(dim=0) + (g.norm(dim=1) - true_g.norm(dim=1)).norm(dim=0)
+            errors = torch.stack([f - true_f, g.norm(dim=1) - true_g.norm(dim=1)])
+            return (errors / self.units).norm(dim=1).sum(0)
         # From the data, the error is the posterior deviation, together with whatever the nearest
         # start's equations miss beyond their noise. Raw residuals would mostly map the noise.
         assert self.fit.residuals is not None
@@ -105,5 +119,5 @@ class Situation:
         errors = misses.abs()[:, nearest]
         if self.model.posterior is not None:
             errors = (errors - 3 * noise[:, nearest]).clamp_min(0).hypot(self.deviations)
-        parts = self.amplitude_errors(errors).split(len(self.variances))
+        parts = self.relative_errors(errors).split(len(self.variances))
         return torch.stack([part.norm(dim=0) for part in parts]).sum(0)

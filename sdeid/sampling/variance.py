@@ -18,7 +18,8 @@ STEPS = 4
 
 @dataclass(frozen=True)
 class Variance(Sampler):
-    """Greedy minimisation of the posterior variance of f and √G, summed over the domain.
+    """Greedy minimisation of the posterior variance of f and √G, each relative to its
+    size, and summed over the domain.
 
     A start is taken to measure the mean of f and of G along the model's path from it, each with its
     sampling error. Costs O(candidates × parameters + parameters²) a start and measured value.
@@ -31,7 +32,7 @@ class Variance(Sampler):
         assert model.posterior is not None
         one = points.new_ones(1)
         deviations = situation.deviations
-        scales = situation.amplitude_errors(deviations) / (deviations + 1e-300)
+        scales = situation.relative_errors(deviations) / (deviations + 1e-300)
         wanted = [
             Slope(columns, values * scale[:, None])
             for (columns, values), scale in zip(
@@ -45,7 +46,8 @@ class Variance(Sampler):
         measured = model.sensitivities(
             torch.stack(path, dim=2), one.expand(STEPS + 1) / (STEPS + 1)
         )
-        g = situation.variances.clamp_min(1e-3 * situation.variances.mean())
+        usual = situation.units[1, model.structure.unknown].square() / len(situation.variances)
+        g = situation.variances.maximum(1e-3 * usual)
         errors = torch.cat([g / design.times[-1], 2 * g**2])[: len(measured)] / design.paths
         picks = most_telling(model.posterior, wanted, measured, errors + 1e-300, situation.taken)
         return situation.candidates[:, list(islice(picks, self.next_count(situation)))]

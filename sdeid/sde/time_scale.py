@@ -30,6 +30,11 @@ def pace(sde: Dynamics, starts: Tensor) -> float:
     return max(rate, _typical(_bending_rates(sde, points, 0.05 / rate)))
 
 
+def local_rates(sde: Dynamics, points: Tensor) -> Tensor:
+    """1 / (the time scale) at each of the points."""
+    return _linear_rates(sde, points).maximum(_crossing_rates(sde, points))
+
+
 def with_frequency(rate: float, signals: Callable[[float], Tensor]) -> float:
     """The larger of `rate` and the angular frequency ‖s″‖ / ‖s′‖ of the fastest signal.
 
