@@ -52,6 +52,28 @@ def hamiltonian_errors(true: SDE, fitted: SDE, region: Tensor) -> dict[str, floa
     return {f"eps_h{k}": error for k, error in enumerate((learnt - truth).abs().mean(1).tolist())}
 
 
+def structure_errors(true: SDE, fitted: SDE, region: Tensor) -> dict[str, float]:
+    """Of the Hamiltonians, the forces and the potential, where both SDEs have them. Those of the
+    last two are relative RMS errors over the region, and a potential's constant is left out."""
+    both = true.structure, fitted.structure
+    errors = hamiltonian_errors(true, fitted, region) if all(s.hamiltonian for s in both) else {}
+    true, fitted = comparable(true, fitted)
+    points, d = volume_points(completed(region, true.box)), true.structure.dimension
+    if all(structure.forces for structure in both):
+        width = true.box.diff(dim=0).T[: d // 2]
+        truth, learnt = (sde.force_field(points) / width for sde in (true, fitted))
+        errors["force_error"] = float((learnt - truth).norm() / truth.norm())
+    if all(structure.gradient for structure in both):
+        # The constant may depend on the inputs and the time, so it is taken out at each of those.
+        rest = points[d:, :16, None].expand(-1, -1, 256)
+        points = torch.cat([points[:d].unflatten(1, (16, 256)), rest])
+        truth, learnt = (sde.potential_field(points) for sde in (true, fitted))
+        errors["potential_error"] = float(
+            ((learnt - truth).var(1).sum() / truth.var(1).sum()).sqrt()
+        )
+    return errors
+
+
 def field_errors(true: SDE, fitted: SDE) -> dict[str, float]:
     """Errors of the Itô drift f and the noise amplitudes hⱼ = √Gⱼⱼ over the system's domain.
 

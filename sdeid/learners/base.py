@@ -46,7 +46,7 @@ class Training:
 class Method(ABC):
     """What a file in conf/learner builds."""
 
-    hamiltonian: bool = True  # use Hamiltonian structure where the system declares it
+    hamiltonian: bool = True  # use the Hamiltonians, forces or potential that the system declares
     integrator: ClassVar[str | None] = None  # that its data need, if not the system's usual one
 
     @abstractmethod
@@ -74,7 +74,7 @@ class Method(ABC):
 
     def assumed(self, structure: Structure) -> Structure:
         """The part of the declared structure that this learner uses. It may refuse the system."""
-        return replace(structure, hamiltonian=structure.hamiltonian and self.hamiltonian, known={})
+        return replace(structure if self.hamiltonian else structure.plain, known={})
 
 
 @dataclass(frozen=True, kw_only=True)

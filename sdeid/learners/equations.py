@@ -122,7 +122,8 @@ class Equations(ABC):
         """An earlier model to go on from, unless the data have outgrown its basis."""
         if model is None:
             return None
-        if not all(contains(f.box, self.box.T).all() for f in model.functions() if f.linear):
+        boxes = [function.box for function in model.functions() if function.linear]
+        if not all(contains(box, self.box.T[: box.shape[1]]).all() for box in boxes):
             return None
         return replace(model, box=self.box.cpu())
 

@@ -11,6 +11,7 @@ from sdeid.learners.checked import Checked
 from sdeid.learners.equations import Equations, Progress
 from sdeid.learners.noise_search import search_noise
 from sdeid.learners.penalised import Solution, solve
+from sdeid.learners.steps import with_steps
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.function import Family
 from sdeid.models.mlp import MLP
@@ -52,7 +53,7 @@ def match_moments(
             current = matcher.fit_noise(current)
         current = matcher.refine(current, MAX_PASSES)
     if final:
-        current = matcher.look_finer(current)
+        current = matcher.with_steps(matcher.look_finer(current))
     trials = tuple(matcher.selector.trials)
     return current.finished()._replace(criterion=current.criterion, trials=trials)
 
@@ -167,6 +168,15 @@ class _Matcher:
             return self.refine(self.check(solution, "drift"), MAX_PASSES)
 
         return self._offer(current, Candidate("widest basis", promise, fit))
+
+    def with_steps(self, current: Checked) -> Checked:
+        """A drift with a step is refined apart, since the evidence judges it, not the criterion."""
+
+        def refined(solution: Solution) -> Checked:
+            apart = replace(self, best=None)
+            return apart.refine(apart.check(solution, "drift"), MAX_PASSES)
+
+        return with_steps(current, self.optimizer, refined, self.selector)
 
     def _offer(self, current: Checked, candidate: Candidate[Checked]) -> Checked:
         """Each candidate is offered once, and alone, since the next depends on how it fares."""

@@ -32,7 +32,8 @@ def solve(
     """Fit the part of the model that the regression is about. With no rounds, only θ changes."""
     if regression.part == "drift" and model.noise_functions:
         return _without_noise(regression, model, optimizer, rounds)
-    if len(model.functions(regression.part)) > 1 and _is_linear(regression, model) and rounds:
+    separate = len(model.functions(regression.part)) > 1 and not model.structure.hamiltonian
+    if separate and _is_linear(regression, model) and rounds:
         return _row_by_row(regression, model, optimizer, rounds)
     return _alternate(regression, model, optimizer, rounds)
 
@@ -155,10 +156,11 @@ def _row_by_row(
     are idle, and are shed."""
     variances, functions, solutions = regression.variances[0], model.functions(regression.part), []
     many, shedding = len(functions) > MOST_JOINT_ROWS, len(regression.points) > FEW_VARIABLES
+    plain = replace(model, structure=model.structure.plain)
     for row, function in enumerate(functions):
         target, precision = regression.targets[0][row, None], 1 / variances[:, row, None, None]
         alone = replace(regression, targets=(target,), precisions=(precision,), part="drift")
-        single = replace(model, drift_functions=(function,), noise_functions=())
+        single = replace(plain, drift_functions=(function,), noise_functions=())
         solution = solve(alone, single, optimizer, rounds)
         if shedding and len(solution.determined) == len(solution.model.theta()):  # type: ignore[arg-type]
             lean = solution.model.drift_functions[0].trimmed(solution.determined)  # type: ignore[arg-type]

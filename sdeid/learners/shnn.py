@@ -26,10 +26,10 @@ class SHNN(Learner):
 
     def assumed(self, structure: Structure) -> Structure:
         assumed = super().assumed(structure)
-        if structure.noises or not assumed.hamiltonian:
+        if structure.noises or structure.forces or not assumed.hamiltonian:
             raise SdeidError(
-                "shnn fits only Hamiltonian systems without noise, such as system=harmonic. "
-                "For this system use learner=gauss3."
+                "shnn fits only Hamiltonian systems without noise or forces, such as "
+                "system=harmonic. For this system use learner=gauss3."
             )
         return assumed
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sdeid.models.fields import FieldModel, box_on_circles
 from sdeid.models.fitted import FittedSDE
+from sdeid.models.forced import ForcedModel
 from sdeid.models.function import Family, Function
 from sdeid.models.hamiltonian import HamiltonianModel, flow
 from sdeid.sde.matrices import lower_triangle
@@ -40,20 +41,33 @@ def build_model(
     periodic: bool = False,
 ) -> FittedSDE:
     """The sizes are typical values of fⱼ and √Gⱼⱼ for each state whose equation is not known."""
-    d = structure.dimension
-    if structure.hamiltonian:
-        reach = flow((box[1] - box[0])[:d] / 2).abs()  # of the variable conjugate to each state
-        h0 = family.build(d, box, (drift_size * reach).max()[None], generator)
-        size = (noise_size * reach).max()[None]
-        others = [family.build(d, box, size, generator)[0] for _ in range(structure.noises)]
-        return assemble(structure, box, h0, tuple(others))
-
-    periodic = periodic and bool(structure.angles or structure.forcing)
+    d, half_width = structure.dimension, (box[1] - box[0]) / 2
+    periodic = periodic and bool(structure.angles or structure.forcing) and not structure.gradient
     seen = box_on_circles(structure, box) if periodic else box
-    drift, noise = family.build(d, seen, drift_size, generator), ()
+
+    def built(box: Tensor, scale: Tensor) -> tuple[Function, ...]:
+        return family.build(d, box, scale, generator)
+
+    if structure.hamiltonian:
+        reach = flow(half_width[:d]).abs()  # of the variable conjugate to each state
+        own = box[:, :-1] if structure.timed and "hamiltonians" in structure.autonomous else box
+        drift = built(own, (drift_size * reach).max()[None])
+        size = (noise_size * reach).max()[None]
+        others = tuple(built(own, size)[0] for _ in range(structure.noises))
+        if structure.forces:
+            untimed = structure.timed and "forces" in structure.autonomous
+            drift += built(box[:, :-1] if untimed else seen, drift_size[: d // 2])
+            periodic = periodic and not untimed
+        return assemble(structure, box, drift, others, periodic)
+
+    if structure.gradient:
+        drift = built(box, (drift_size * half_width[:d]).max()[None])
+    else:
+        drift = built(seen, drift_size)
+    noise: tuple[Function, ...] = ()
     if structure.noises:
         columns = noise_size if drift[0].linear else torch.ones_like(noise_size)
-        noise = family.build(d, seen, lower_triangle(noise_size[:, None] * columns), generator)  # type: ignore[assignment]
+        noise = built(seen, lower_triangle(noise_size[:, None] * columns))
     return assemble(structure, box, drift, noise, periodic)
 
 
@@ -65,6 +79,7 @@ def assemble(
     periodic: bool = False,
 ) -> FittedSDE:
     if structure.hamiltonian:
-        return HamiltonianModel(replace(structure, noises=len(noise)), box.cpu(), drift, noise)
+        parts = replace(structure, noises=len(noise)), box.cpu(), drift, noise
+        return ForcedModel(*parts, periodic) if structure.forces else HamiltonianModel(*parts)
     structure = replace(structure, noises=len(structure.unknown) if noise else 0)
     return FieldModel(structure, box.cpu(), drift, noise, periodic=periodic)

@@ -46,6 +46,7 @@ class FieldModel(FittedSDE):
 
     A linear family gives G's entries, which keeps the whole fit linear, and so does a formula; G is
     made positive semi-definite when it is used. A network gives a triangular L with G = L Lᵀ.
+    If the structure is a gradient's, the one drift function is U, and the drift is −∇U.
     """
 
     positive: bool = False  # pass L's diagonal through a softplus; for Adam only
@@ -59,7 +60,7 @@ class FieldModel(FittedSDE):
 
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
         d = len(self.structure.unknown)
-        values = torch.cat(self.evaluate(points, (0,), (0,)))
+        values = self._values(points, "both")
         f, entries = values[:d], values[d:]
         if not self.noise_functions:
             g = f.new_zeros(d, 0, *f.shape[1:])
@@ -74,6 +75,11 @@ class FieldModel(FittedSDE):
 
     def ito_drift(self, points: Tensor) -> Tensor:
         return self._with_known(self.kramers_moyal(points, "drift"), points)
+
+    def potential_field(self, points: Tensor) -> Tensor:
+        if not self.structure.gradient:
+            return super().potential_field(points)
+        return self.evaluate(points, drift=(0,))[0][0]
 
     def kramers_moyal_of_all(self, points: Tensor) -> Tensor:
         rates, d = self.kramers_moyal(points), len(self.structure.unknown)
@@ -90,21 +96,23 @@ class FieldModel(FittedSDE):
 
     def kramers_moyal(self, points: Tensor, part: Part = "both") -> Tensor:
         if self.linear_noise or part == "drift":
-            drift, noise = (() if part == other else (0,) for other in ("noise", "drift"))
-            return self.linked(torch.cat(self.evaluate(points, drift, noise)), part)
+            return self.linked(self._values(points, part), part)
         covariance = lower_triangle(outer(self._factor(points)))
         if part == "noise":
             return covariance
         return torch.cat([self.kramers_moyal(points, "drift"), covariance])
 
     def jacobian(self, points: Tensor, weights: Tensor, part: Part) -> list[Block]:
-        blocks, row = [], 0
-        direct = [f for f in self.functions(part) if self.linear_noise or f in self.drift_functions]
+        blocks, row, functions = [], 0, self.functions(part)
+        if self.structure.gradient and part != "noise":
+            row, slopes = self.structure.dimension, functions[0].sensitivity(points, (1,), weights)
+            blocks, functions = [Block(slice(0, row), -slopes)], functions[1:]
+        direct = [f for f in functions if self.linear_noise or f in self.drift_functions]
         ready = {}
         for kin in {function.kin for function in direct}:
             kind, members = kin[0], [function for function in direct if function.kin == kin]
             ready[kin] = iter(kind.responses(members, self.seen_by(kind, points), weights))
-        for function in self.functions(part):
+        for function in functions:
             if function in direct:
                 values = next(ready[function.kin])
             else:  # δG = δL Lᵀ + L δLᵀ
@@ -125,6 +133,13 @@ class FieldModel(FittedSDE):
         pairs = zip(self.noise_functions, entries, strict=True)
         functions = [f.imitating(self.seen_by(type(f), points), (0,), e) for f, e in pairs]
         return self.with_functions(functions, "noise")
+
+    def _values(self, points: Tensor, part: Part) -> Tensor:
+        """The drift, and then what the noise functions give."""
+        gradient = self.structure.gradient and part != "noise"
+        drift = () if part == "noise" else (1,) if gradient else (0,)
+        first, *others = self.evaluate(points, drift, () if part == "drift" else (0,))
+        return torch.cat([-first if gradient else first, *others])
 
     def _with_known(self, f: Tensor, points: Tensor) -> Tensor:
         known = self.structure.known

@@ -14,7 +14,13 @@ from torch import Tensor
 from sdeid.errors import SdeidError, is_number, unknown
 from sdeid.models.function import Function, Orders
 from sdeid.sde import formulas
-from sdeid.sde.definition import Definition, ito_correction, read_fields, read_hamiltonians
+from sdeid.sde.definition import (
+    Definition,
+    ito_correction,
+    read_fields,
+    read_forces,
+    read_hamiltonians,
+)
 from sdeid.sde.program import Program
 from sdeid.sde.structure import Structure
 
@@ -95,27 +101,38 @@ class Formulas:
     hamiltonian: Any = None
     noise_hamiltonians: Any = None
     start: dict[str, float] | None = None  # of the search; by default 1
+    forces: Any = None
+    potential: Any = None
+
+    @property
+    def has_drift(self) -> bool:
+        """Whether it gives the drift as a plain field, which a potential's formula does too."""
+        return self.drift is not None or self.potential is not None
+
+    @property
+    def _parts(self) -> tuple[Any, ...]:
+        energies = self.hamiltonian, self.noise_hamiltonians
+        return self.drift, self.potential, self.diffusion, *energies, self.forces
 
     def check(self, hamiltonian: bool) -> None:
-        fields = self.drift is not None or self.diffusion is not None
+        fields = self.has_drift or self.diffusion is not None
         if hamiltonian and (fields or self.hamiltonian is None):
             raise SdeidError(
                 "Give model.hamiltonian and model.noise_hamiltonians; or set "
                 "learner.hamiltonian=false, and give model.drift and model.diffusion."
             )
-        if not hamiltonian and (not fields or self.hamiltonian or self.noise_hamiltonians):
+        if not hamiltonian and (not fields or any(self._parts[3:])):
             hint = " For a Hamiltonian, add hamiltonian=true." if self.hamiltonian else ""
             raise SdeidError(
                 "model=formula needs model.drift, model.diffusion or both, such as "
                 f"model.drift='k*(m - x)' model.diffusion='s*x**b'.{hint}"
             )
-        if self.convention == "stratonovich" and None in (self.drift, self.diffusion) and fields:
+        if self.convention == "stratonovich" and fields and not (self.has_drift and self.diffusion):
             raise SdeidError("model.convention=stratonovich needs model.drift and model.diffusion.")
 
     def words(self) -> list[str]:
         """Every name in the formulas, once."""
-        parts = self.drift, self.diffusion, self.hamiltonian, self.noise_hamiltonians
-        text = " ".join(str(part) for part in parts if part is not None)
+        text = " ".join(str(part) for part in self._parts if part is not None)
         return list(dict.fromkeys(formulas.NAME.findall(text)))
 
     def functions(
@@ -138,24 +155,30 @@ class Formulas:
         parts = {key: value for key, value in vars(self).items() if key != "start"}
         if structure.hamiltonian:
             h0, *others = read_hamiltonians(Definition(states, **parts), names, "model")
-            return (formula([h0], 1),), tuple(formula([h], 1) for h in others)
-        parts["drift"] = [0] * len(states) if self.drift is None else self.drift
+            forces = read_forces(Definition(states, **parts), names, "model")
+            if bool(forces) != structure.forces:
+                raise SdeidError(
+                    "Give model.forces if, and only if, the system has forces. For a file, "
+                    "forces=true declares them."
+                )
+            drift = tuple(formula([entry], 1) for entry in (h0, *forces))
+            return drift, tuple(formula([h], 1) for h in others)
+        parts["drift"] = self.drift if self.has_drift else [0] * len(states)
         f, g = read_fields(Definition(states, **parts), names, "model")
         if self.convention == "stratonovich":
             f += ito_correction(g, states)
         entries = len(states) * (len(states) + 1) // 2
         return (
-            () if self.drift is None else (formula(f, len(states)),),
+            (formula(f, len(states)),) if self.has_drift else (),
             (formula(g, entries, g.cols),) if g.cols else (),
         )
 
     def _names(self, structure: Structure) -> tuple[dict[str, sympy.Expr], list[str]]:
         names = formulas.names(structure)
-        parts = self.drift, self.diffusion, self.hamiltonian, self.noise_hamiltonians
         taken = {*names, *formulas.FUNCTIONS, "pi"}
         constants = [name for name in self.words() if name not in taken]
         likely = {"x", "y", "z"}
-        for part in parts:
+        for part in self._parts:
             words = set(formulas.NAME.findall(str(part)))
             if not words & set(names) and (strays := [w for w in words if w.lower() in likely]):
                 raise unknown("state in the model's formulas", min(strays), structure.variables)

@@ -17,7 +17,10 @@ Orders = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class Function(ABC):
-    """A function of the points, with its parameters. Fitting makes changed copies."""
+    """A function of the points, with its parameters. Fitting makes changed copies.
+
+    It does not depend on any last variables, such as the time, that its box lacks.
+    """
 
     states: int  # derivatives are taken in the first so many variables
     box: Tensor  # (2, variables): mapped to [−1, 1], so that units do not matter
@@ -128,7 +131,7 @@ class Function(ABC):
     def normalise(self, points: Tensor) -> Tensor:
         """Flatten points to (variables, n), with the box mapped to [−1, 1]."""
         offset, factor = self._to_unit
-        return torch.addcmul(offset, points.flatten(1), factor)
+        return torch.addcmul(offset, points[: len(offset)].flatten(1), factor)
 
 
 class Family(Protocol):

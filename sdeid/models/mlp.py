@@ -40,7 +40,7 @@ class Network(Function):
     def pullback(self, points: Tensor, orders: Orders, cotangent: Tensor) -> Tensor:
         # Each group gets its own copy of θ, so one backward pass gives a Jacobian row for all.
         theta = self.theta.expand(points.shape[1], -1).clone().requires_grad_()
-        x = self.normalise(points).view(points.shape).transpose(0, 1)
+        x = self.normalise(points).view(-1, *points.shape[1:]).transpose(0, 1)
         with torch.enable_grad():
             values = self._forward(theta, x, orders)
         rows = [

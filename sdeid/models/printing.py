@@ -36,7 +36,10 @@ class Constant(NamedTuple):
 
 def convention(model: FittedSDE) -> str:
     if model.structure.hamiltonian:
-        return "Stratonovich: dp = −∂H0/∂q dt − Σ ∂Hk/∂q ∘ dWk, dq = ∂H0/∂p dt + Σ ∂Hk/∂p ∘ dWk"
+        force = "(F − ∂H0/∂q)" if model.structure.forces else "−∂H0/∂q"
+        return f"Stratonovich: dp = {force} dt − Σ ∂Hk/∂q ∘ dWk, dq = ∂H0/∂p dt + Σ ∂Hk/∂p ∘ dWk"
+    if model.structure.gradient:
+        return "Itô: the states change by −∇U dt + g dW, and G = g gᵀ"
     return "Itô: each state changes by f dt + g dW, and G = g gᵀ"
 
 
@@ -91,9 +94,12 @@ def definition(model: FittedSDE) -> dict[str, Any] | None:
     states, noise = structure.states, model.noise_functions
     keys: dict[str, Any] = {"states": list(states), "inputs": dict(structure.inputs)}
     if structure.hamiltonian:
-        keys["hamiltonian"], *keys["noise_hamiltonians"] = exact.values()
+        energies = [exact[f"H{k}"] for k in range(1 + len(noise))]
+        keys["hamiltonian"], *keys["noise_hamiltonians"] = energies
+        keys["forces"] = {p: exact[f"F[{p}]"] for p in states if f"F[{p}]" in exact}
     else:
-        keys["drift"] = {x: exact[f"f[{x}]"] for x in states}
+        keys["potential"] = exact.get("U")
+        keys["drift"] = {x: exact[f"f[{x}]"] for x in states if not structure.gradient}
         free = [states[j] for j in structure.unknown]
         if noise and isinstance(noise[0], Formula):
             columns = range(1, noise[0].noises + 1)
@@ -123,10 +129,11 @@ def _named(constant: Constant, model: FittedSDE) -> str:
 def labelled(model: FittedSDE) -> Iterator[tuple[Function, list[str]]]:
     """Each function, with the left-hand side of each formula in it."""
     free = [model.structure.states[j] for j in model.structure.unknown]
-    labels = [f"f[{x}]" for x in free]
+    labels = ["U"] if model.structure.gradient else [f"f[{x}]" for x in free]
     labels += [f"G[{x},{y}]" for j, x in enumerate(free) for y in free[: j + 1]]
     if model.structure.hamiltonian:
-        labels = [f"H{k}" for k in range(len(model.functions()))]
+        forces = [f"F[{p}]" for p in free[: len(free) // 2] if model.structure.forces]
+        labels = ["H0", *forces, *(f"H{k + 1}" for k in range(len(model.noise_functions)))]
     for function in model.functions():
         own, labels = labels[: len(function.scale)], labels[len(function.scale) :]
         if isinstance(function, Formula) and (noises := function.noises):

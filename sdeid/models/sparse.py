@@ -45,13 +45,17 @@ class Sparse:
         return formulas.NAME.findall(" ".join(map(str, self.terms)))
 
     def drift(self, structure: Structure, box: Tensor) -> tuple[Terms, ...]:
-        """H0, or each unknown component of f."""
+        """H0 and any forces, U, or each unknown component of f."""
         count, rows = structure.dimension + len(structure.inputs), len(structure.unknown)
         usual = 6 - count if count <= 2 else 3 if count <= 6 else 2 if count <= 14 else 1
         degree = self.degree if self.degree is not None else usual
-        if structure.hamiltonian:
-            degree += self.degree is None and count > 2
-            return (_terms(self._energy_terms(structure, box, degree), structure, box),)
+        if structure.hamiltonian or structure.gradient:
+            higher = self.degree is None and (count > 2 or structure.gradient)
+            energy = _terms(self._energy_terms(structure, box, degree + higher), structure, box)
+            if not structure.forces:
+                return (energy,)
+            force = _terms(self._force_terms(structure, box, degree), structure, box)
+            return (energy, *[force] * (rows // 2))
         if math.comb(count + degree, degree) * rows > MAX_TERMS:
             raise SdeidError(f"The drift would have over {MAX_TERMS} terms. Lower model.degree.")
         library = self._library(structure, box, degree)
@@ -76,7 +80,7 @@ class Sparse:
         for j, k in torch.tril_indices(len(states), len(states)).T.tolist():
             # With many variables, an entry depends on no noisy state but its own two.
             others = set() if few else set(states) - {states[j], states[k]}
-            kept = [t for t in library if t in added or not others & set(formulas.NAME.findall(t))]
+            kept = [t for t in library if t in added or not others & _names(t)]
             entries.append(_terms(kept, structure, box))
         return tuple(entries)
 
@@ -90,7 +94,7 @@ class Sparse:
         terms = [formulas.text(monomial) for _, monomial in monomials]
         terms += _products(monomials, _angle_waves(structure, self.harmonics), degree)
         # In a Hamiltonian, what multiplies a force is one degree higher.
-        reach = min(degree, TIME_DEGREE + structure.hamiltonian)
+        reach = min(degree, TIME_DEGREE + (structure.hamiltonian or structure.gradient))
         terms += _products(monomials, _time_waves(structure, self.harmonics), reach)
         if time is not None and structure.trend:
             powers = [(k, formulas.text(time**k)) for k in range(1, min(degree, TIME_DEGREE) + 1)]
@@ -100,7 +104,21 @@ class Sparse:
     def _energy_terms(self, structure: Structure, box: Tensor, degree: int) -> list[str]:
         """Only a Hamiltonian's gradient must be periodic, and only its gradient matters."""
         terms = [*structure.angles, *self._library(structure, box, degree)]
-        return [t for t in terms if set(formulas.NAME.findall(t)) & set(structure.states)]
+        untimed = "hamiltonians" in structure.autonomous and structure.timed
+        return [
+            term
+            for term in terms
+            if _names(term) & set(structure.states) and not (untimed and TIME in _names(term))
+        ]
+
+    def _force_terms(self, structure: Structure, box: Tensor, degree: int) -> list[str]:
+        """A force that depends on neither a momentum nor the time is the Hamiltonian's."""
+        needed = set(structure.states[: structure.dimension // 2])
+        barred: set[str] = set()
+        if structure.timed:
+            (barred if "forces" in structure.autonomous else needed).add(TIME)
+        terms = self._library(structure, box, degree)
+        return [term for term in terms if _names(term) & needed and not _names(term) & barred]
 
     def _added(self, structure: Structure, box: Tensor) -> list[str]:
         names = formulas.names(structure)
@@ -135,6 +153,10 @@ def _harmonic(phase: sympy.Expr, cycles: tuple[tuple[str, float], ...]) -> int:
     slopes = ((phase.diff(formulas.symbol(name)), period) for name, period in cycles)
     turns = [abs(float(slope)) * period / math.tau for slope, period in slopes if slope.is_number]
     return min((round(k) for k in turns if k > 0.5 and math.isclose(k, round(k))), default=1)
+
+
+def _names(term: str) -> set[str]:
+    return set(formulas.NAME.findall(term))
 
 
 def _terms(library: list[str], structure: Structure, box: Tensor) -> Terms:

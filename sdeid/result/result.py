@@ -58,6 +58,12 @@ class Result(SDE):
     def energies(self, points: Tensor) -> Tensor:
         return self.model.energies(points)
 
+    def force_field(self, points: Tensor) -> Tensor:
+        return self.model.force_field(points)
+
+    def potential_field(self, points: Tensor) -> Tensor:
+        return self.model.potential_field(points)
+
     def stratonovich(self, points: Tensor) -> tuple[Tensor, Tensor]:
         return self.model.stratonovich(points)
 

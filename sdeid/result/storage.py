@@ -19,12 +19,14 @@ from sdeid.errors import SdeidError
 from sdeid.learners.estimate import Estimate
 from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE
+from sdeid.models.forced import ForcedModel
 from sdeid.models.formula import Formula
 from sdeid.models.hamiltonian import HamiltonianModel
 from sdeid.models.midpoint import MidpointModel
 from sdeid.models.mlp import Network
 from sdeid.models.positive import PositiveModel
 from sdeid.models.smooth import Series
+from sdeid.models.stepped import Stepped
 from sdeid.models.terms import Terms
 from sdeid.optim.selector import Trial
 from sdeid.result.migration import from_summary
@@ -42,10 +44,12 @@ KINDS: dict[str, type] = {
     "structure": Structure,
     "wall": Wall,
     "hamiltonian": HamiltonianModel,
+    "forced": ForcedModel,
     "midpoint": MidpointModel,
     "fields": FieldModel,
     "positive": PositiveModel,
     "series": Series,
+    "stepped": Stepped,
     "network": Network,
     "terms": Terms,
     "formula": Formula,

@@ -9,10 +9,11 @@ from sdeid.models import printing
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.formula import Formula
 from sdeid.models.mlp import Network
+from sdeid.models.stepped import Stepped
 from sdeid.models.terms import Terms
 from sdeid.statespace.observation import MeasurementNoise, MotionBlur
 
-FAMILIES = {Terms: "sparse", Formula: "formula", Network: "mlp"}
+FAMILIES = {Terms: "sparse", Formula: "formula", Network: "mlp", Stepped: "steps"}
 
 
 def families(model: FittedSDE) -> str:

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from sdeid.analysis.errors import field_errors, hamiltonian_errors
+from sdeid.analysis.errors import field_errors, structure_errors
 from sdeid.analysis.survey import Findings
 from sdeid.report.view import Trace
 from sdeid.result.result import Result
@@ -32,8 +32,7 @@ def evaluate(
         model, record.result = result.model, result
         export_equations(model, record.folder)
         metrics = field_errors(subject.system, model) | known
-        if model.structure.hamiltonian:
-            metrics = hamiltonian_errors(subject.system, model, subject.view.region) | metrics
+        metrics = structure_errors(subject.system, model, subject.view.region) | metrics
         survey = subject.survey.tiny() if config.preset == "smoke" else subject.survey
         findings = survey.of(subject.system, model, config.seed)
         metrics |= findings.metrics()

@@ -8,6 +8,7 @@ import torch
 from sdeid.errors import SdeidError, require_count
 from sdeid.learners.base import Method, Training
 from sdeid.learners.equations import Progress
+from sdeid.models.formula import Formulas
 from sdeid.runner.measurements import Measurements
 from sdeid.runner.schema import Config, component
 from sdeid.sde.structure import Structure
@@ -34,6 +35,10 @@ class Fitting:
         """Refuse a pairing that cannot work."""
         require_count("seed", training.seed, least=0, most=2**62)
         training = learner.suited(training)
+        if structure.gradient and any(
+            isinstance(f, Formulas) and f.has_drift for f in training.families
+        ):
+            learner = replace(learner, hamiltonian=False)
         for family in training.families:
             family.check(learner.assumed(structure).hamiltonian)
         return Fitting(learner, training, _device(device))

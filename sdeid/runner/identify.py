@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from sdeid.analysis.errors import field_errors, hamiltonian_errors
+from sdeid.analysis.errors import field_errors, structure_errors
 from sdeid.result.result import Result
 from sdeid.runner.assessing import assessed, reading_of, result_of
 from sdeid.runner.export import export_equations
@@ -44,8 +44,7 @@ def appraise(
         export_equations(model, record.folder)
         if subject and subject.system.structure.states == model.structure.states:
             metrics = metrics | field_errors(subject.system, model)
-            if model.structure.hamiltonian:
-                metrics |= hamiltonian_errors(subject.system, model, subject.view.region)
+            metrics |= structure_errors(subject.system, model, subject.view.region)
         unseen = config.mode == "evaluate" and "data" in record.labels["overrides"]
         result = replace(result, reading=reading_of(data))
         record.result, diagnostics, checks = assessed(result, data, config.seed, unseen)

@@ -42,6 +42,14 @@ class SDE(Dynamics):
         """H0, H1, ...: (n, d) to (n, 1 + noises), for states ordered as (p, q)."""
         return self._at(x, u, self.energies, t)
 
+    def forces(self, x: Any, u: Any = None, t: Any = None) -> Any:
+        """The forces on the momenta that no Hamiltonian gives: (n, d) to (n, d / 2)."""
+        return self._at(x, u, self.force_field, t)
+
+    def potential_energy(self, x: Any, u: Any = None, t: Any = None) -> Any:
+        """The U of a drift −∇U: (n, d) to (n,). Data fix it only up to a constant."""
+        return self._at(x, u, self.potential_field, t)
+
     def simulate(
         self,
         x0: Any,

@@ -53,6 +53,16 @@ class Definition:
         """Whether it speaks of the time. A state, input or parameter called t is not the time."""
         return TIME not in self.names and (TIME in self.domain or TIME in self.names_in_formulas())
 
+    @property
+    def autonomous(self) -> tuple[str, ...]:
+        """Of a system with forces: the parts that do not depend on time. Data could not tell
+        a driving force from a term q cos t in the Hamiltonian."""
+        parts = {"hamiltonians": (self.hamiltonian, self.noise_hamiltonians), "forces": self.forces}
+        untimed = (
+            key for key, part in parts.items() if TIME not in formulas.NAME.findall(str(part))
+        )
+        return tuple(untimed) if self.forces is not None else ()
+
     def names_in_formulas(self) -> list[str]:
         parts = self.hamiltonian, self.noise_hamiltonians, self.drift, self.diffusion
         return formulas.NAME.findall(str((*parts, self.covariance, self.forces, self.potential)))

@@ -28,6 +28,14 @@ class Dynamics(ABC):
         """H0, H1, ... as (1 + noises, ...)."""
         raise SdeidError("This SDE is not Hamiltonian. Use its drift and covariance instead.")
 
+    def force_field(self, points: Tensor) -> Tensor:
+        """What no Hamiltonian gives to the momenta's drift, (d / 2, ...)."""
+        raise SdeidError("This SDE has no forces beside a Hamiltonian. Use its drift instead.")
+
+    def potential_field(self, points: Tensor) -> Tensor:
+        """The U whose −∇U is the Itô drift, (...)."""
+        raise SdeidError("This SDE's drift is not given as a gradient. Use its drift instead.")
+
     def stratonovich(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The Stratonovich drift f − ½ Σₖ (∇gₖ) gₖ, and g."""
         f, g = self.coefficients(points)

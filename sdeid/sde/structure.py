@@ -35,6 +35,20 @@ class Structure:
     epoch: float = 0.0  # the time at which the forcing's phases are zero
     trend: bool = True  # whether a timed f or g may depend on the time other than by those phases
     time_unit: str = ""  # such as "s" or "days"; dates count from 1970 in it
+    forces: bool = False  # whether forces that no Hamiltonian gives act on the momenta
+    autonomous: tuple[str, ...] = ()  # which of "hamiltonians" and "forces" do not depend on time
+    gradient: bool = False  # whether the Itô drift is −∇U for some potential U
+
+    @property
+    def plain(self) -> Structure:
+        """With no form imposed on the drift and the noise."""
+        return replace(self, hamiltonian=False, forces=False, autonomous=(), gradient=False)
+
+    def with_form_of(self, other: Structure) -> Structure:
+        """The inverse of `plain`."""
+        noises = other.noises if other.hamiltonian else self.noises
+        form = replace(self, hamiltonian=other.hamiltonian, noises=noises, gradient=other.gradient)
+        return replace(form, forces=other.forces, autonomous=other.autonomous)
 
     @property
     def dimension(self) -> int:

@@ -48,13 +48,13 @@ class System(SDE):
 
         x = sympy.Matrix(self._symbols[: len(states)])
         self._energies = read_hamiltonians(definition, names)
-        forces = read_forces(definition, names)
+        self._forces, self._potential = read_forces(definition, names), []
         if self._energies:
             half = len(states) // 2
             slopes = sympy.Matrix(self._energies).jacobian(x).T
             flows = (-slopes[half:, :]).col_join(slopes[:half, :])
             drift, self._g = flows[:, 0], flows[:, 1:]
-            for j, force in enumerate(forces):
+            for j, force in enumerate(self._forces):
                 drift[j] += force
         else:
             drift, self._g = read_fields(definition, names)
@@ -68,22 +68,28 @@ class System(SDE):
             True: drift if ito else drift + correction,
             False: drift - correction if ito else drift,
         }
+        if definition.potential is not None and self._drifts[True] == drift:
+            self._potential = [formulas.parse(definition.potential, names, "system.potential")]
         known = {name: self._known_drift(name, states) for name in definition.known}
         constants = {name: names[name] for name in definition.parameters}
         inputs, self._schedule = _read_inputs(definition, constants)
         walls = read_walls(definition.walls, states, constants)
         if any(wall.behind(self.box.T).any() for wall in walls):
             raise SdeidError("system.domain reaches behind a wall. End it at the wall.")
+        wrapped_or_known = definition.angles or definition.periodic or known
         self.structure = Structure(
             states,
             self._g.cols,
-            bool(self._energies) and not forces,
+            bool(self._energies),
             inputs,
             known,
             walls,
             tuple(definition.angles),
             timed=timed,
             time_unit=definition.time_unit,
+            forces=bool(self._forces),
+            autonomous=definition.autonomous,
+            gradient=bool(self._potential) and not wrapped_or_known,
         )
         for name, period in definition.periodic.items():
             self.structure = self.structure.with_angle(name, period)
@@ -107,6 +113,16 @@ class System(SDE):
             return super().energies(points)
         return self._program("energies", False)(points.unbind())
 
+    def force_field(self, points: Tensor) -> Tensor:
+        if not self._forces:
+            return super().force_field(points)
+        return self._program("forces", False)(points.unbind())
+
+    def potential_field(self, points: Tensor) -> Tensor:
+        if not self._potential:
+            return super().potential_field(points)
+        return self._program("potential", False)(points.unbind())[0]
+
     def increment(self, x: Tensor, u: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
         if self._by_covariance and (len(dw) or not ito):
             return super().increment(x, u, h, dw, ito)
@@ -119,8 +135,9 @@ class System(SDE):
         return values[:d], values[d:].reshape(*self._g.shape, *points.shape[1:])
 
     def _compile(self, what: str, ito: bool) -> Program:
-        if what == "energies":
-            return Program(self._symbols, self._energies)
+        given = {"energies": self._energies, "forces": self._forces, "potential": self._potential}
+        if what in given:
+            return Program(self._symbols, given[what])
         if what == "fields":
             return Program(self._symbols, [*self._drifts[ito], *self._g])
         dw = [formulas.symbol(f"#{k}") for k in range(self._g.cols if what == "increment" else 0)]

@@ -33,6 +33,12 @@ class _View(SDE):
     def energies(self, points: Tensor) -> Tensor:
         return self._sde.energies(self._own(points))
 
+    def force_field(self, points: Tensor) -> Tensor:
+        return self._sde.force_field(self._own(points))
+
+    def potential_field(self, points: Tensor) -> Tensor:
+        return self._sde.potential_field(self._own(points))
+
     def increment(self, x: Tensor, u: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
         return self._sde.increment(x, self._own(u), h, dw, ito)
 

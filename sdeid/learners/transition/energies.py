@@ -17,7 +17,7 @@ SHRINK = 1e-5  # a ridge, as a share of each term's own information
 
 def with_energies(model: FittedSDE, regression: Regression) -> FittedSDE:
     """G = Σ gₖ gₖᵀ has local minima, so each of the likeliest single terms is tried as a start."""
-    if model.noise_functions:
+    if model.structure.hamiltonian and model.noise_functions:
         problem = _Covariance(model.noise_functions[0], len(model.noise_functions), regression)
         fits = [problem.minimum(rank) for rank in range(min(STARTS, problem.fields.shape[1]))]
         model = model.with_theta(min(fits, key=problem.loss), "noise")

@@ -90,9 +90,11 @@ class Transition(Method):
         if not final and isinstance(families[0], Sparse):
             # Terms chosen from few starts would claim to know the rest of the domain.
             training = replace(training, families=families[1:2] or families)
-        if self.order == 2 and (structure.hamiltonian or simulated):
-            raise SdeidError("order=2 is for a file of positions, without hamiltonian=true.")
-        own_states = structure.hamiltonian or simulated or isinstance(families[0], Formulas)
+        if self.order == 2 and (structure != structure.plain or simulated):
+            raise SdeidError(
+                "order=2 is for a file of positions, with no hamiltonian or potential."
+            )
+        own_states = structure != structure.plain or simulated or isinstance(families[0], Formulas)
         assert isinstance(training.optimizer, LevenbergMarquardt)
         fitter = Fitter(tracks, training.optimizer, lambda point: training.report(_progress(point)))
         given = Specification(structure, self._observation(tracks), self.order or 1)
@@ -111,7 +113,7 @@ class Transition(Method):
             ),
             (in_time and self.trend in AUTO, cycles.trend),
             (in_time and self.period in AUTO, cycles.forcing),
-            ("angles" in training.undeclared and not given.hamiltonian, cycles.periodic_states),
+            ("angles" in training.undeclared and given == given.plain, cycles.periodic_states),
             (True, functools.partial(cycles.refined_periods, given=given)),
         ]
         return [proposer for is_open, proposer in offered if is_open]

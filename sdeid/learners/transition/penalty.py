@@ -77,7 +77,8 @@ def parameter_penalties(model: StateSpaceModel, point: Evaluation) -> Tensor:
     usual = max(critical_gain(TERM_LEVEL / max(1, count)), math.log(point.count) / 2)
     penalties = torch.full_like(model.theta(), usual)
     states = [structure.states[j] for j in structure.unknown]
-    owners = {} if structure.hamiltonian else dict(zip(sde.reported_rows, 2 * states, strict=False))
+    owners = dict(zip(sde.reported_rows, 2 * states, strict=False))
+    owners = owners if structure == structure.plain else {}
     row = 0
     for function, span in model.spans():
         own = penalties[span]

@@ -100,12 +100,12 @@ class Search:
     @property
     def _pilot_will_do(self) -> bool:
         first = self.training.families[0]
-        return isinstance(first, Sparse) and not self.given.structure.hamiltonian
+        return isinstance(first, Sparse) and self.given.structure == self.given.structure.plain
 
     def _pilot(self, specification: Specification, tracks: Tracks) -> Choice:
         structure = specification.structure
         structure = structure.with_velocities() if specification.order == 2 else structure
-        box, fields = data_box(self.fitter.tracks, structure), replace(structure, hamiltonian=False)
+        box, fields = data_box(self.fitter.tracks, structure), structure.plain
         sparse = self.training.families[0] if self._pilot_will_do else Sparse()
         model = initial_guess(self._sample, fields, box, sparse, specification.observation)
         coarse = Discretisation(rotation=float(specification.order == 2))
@@ -185,10 +185,10 @@ class Search:
             )
 
     def _recast(self, choice: Choice, family: Any, part: Part) -> Choice:
-        fit, hamiltonian = choice.fit, self.given.structure.hamiltonian
+        fit, given = choice.fit, self.given.structure
         structure = fit.model.sde.structure
-        if part == "both" and hamiltonian:
-            structure = replace(structure, hamiltonian=True, noises=self.given.structure.noises)
+        if part == "both":
+            structure = structure.with_form_of(given)
         # A smooth G is fitted through its logarithm, unless some state has no noise to speak of.
         pilot = fit.model.sde.kramers_moyal(fit.support)[fit.model.sde.reported_rows]
         noisy = bool(pilot[len(structure.unknown) :].any(1).all() and fit.innovations.noisy().all())

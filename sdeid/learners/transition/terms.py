@@ -108,7 +108,11 @@ def _reversions(fit: Fit) -> Iterator[Tensor]:
     """The drift a + b x for each state that has at most one term."""
     model, structure = fit.point.model, fit.point.model.sde.structure
     for (terms, span), j in zip(model.spans(), structure.unknown, strict=False):
-        if structure.hamiltonian or not isinstance(terms, Terms) or terms.theta.count_nonzero() > 1:
+        if (
+            structure != structure.plain
+            or not isinstance(terms, Terms)
+            or terms.theta.count_nonzero() > 1
+        ):
             continue
         place = linear_term(terms, structure.states[j])
         if place is not None and not terms.theta[place]:

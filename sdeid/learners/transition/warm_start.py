@@ -59,9 +59,13 @@ class WarmStart:
     def _symbolic(self, family: Sparse | Formulas) -> FittedSDE:
         """What is not the user's own formula is the source's; or, for Hamiltonians, terms."""
         structure, base = self.structure, self.source
-        if structure.hamiltonian:
+        if structure != structure.plain:
             sparse = family if isinstance(family, Sparse) else Sparse()
             parts = sparse.drift(structure, self._box), sparse.noise(structure, self._box)
+            if structure.gradient:  # G starts constant
+                entries = lower_triangle(self._sizes[1].square().diag())
+                for function, entry in zip(parts[1], entries, strict=False):
+                    function.theta[0] = entry
             base = with_energies(assemble(structure, self._box, *parts), self._regression)
         if isinstance(family, Sparse):
             return base
@@ -125,7 +129,7 @@ class WarmStart:
 
     @property
     def _periodic(self) -> bool:
-        return bool(self.structure.angles or self.structure.forcing)
+        return bool(self.structure.angles or self.structure.forcing) and not self.structure.gradient
 
     @functools.cached_property
     def _box(self) -> Tensor:
