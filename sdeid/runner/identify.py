@@ -10,7 +10,7 @@ from sdeid.runner.export import export_equations
 from sdeid.runner.fitting import Fitting, fit_measurements
 from sdeid.runner.measurements import Measurements
 from sdeid.runner.plan import Subject
-from sdeid.runner.record import Record, log
+from sdeid.runner.record import Record
 from sdeid.runner.reporting import Figures, report
 from sdeid.runner.schema import Config
 
@@ -20,8 +20,7 @@ Metrics = dict[str, Any]
 def identify(
     config: Config, fitting: Fitting, data: Measurements, subject: Subject | None, record: Record
 ) -> Metrics:
-    for note in data.notes:  # before the fit, so that a misread file need not be waited for
-        log.info("%s", note)
+    record.show_reading(data.notes)  # before the fit, so that a misread file is not waited for
     with record.stage("fit"):
         training = replace(fitting.training, report=record.note)
         fit = fit_measurements(replace(fitting, training=training), data)

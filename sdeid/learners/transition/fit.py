@@ -27,7 +27,7 @@ from sdeid.optim.levenberg_marquardt import (
     leftover,
     newton_step,
 )
-from sdeid.statespace.discretisation import TOLERANCE, Discretisation
+from sdeid.statespace.discretisation import FASTEST, TOLERANCE, Discretisation
 from sdeid.statespace.innovations import Innovations
 from sdeid.statespace.likelihood import Evaluation, Likelihood
 from sdeid.statespace.model import StateSpaceModel
@@ -74,6 +74,7 @@ class Fit:
     variance_rows: Tensor
     point: Evaluation
     last_gain: float = 0.0  # what the step to the point was predicted to gain
+    stalled: bool = False  # whether the solver gave up on the root
 
     @classmethod
     def at(
@@ -110,9 +111,11 @@ class Fit:
 
     @functools.cached_property
     def model(self) -> StateSpaceModel:
-        """If the step that remains is too long to take unchecked, the model stays at the point."""
+        """The model stays at the point if the step is too long to take unchecked, or if the rate is
+        so fast that the likelihood is nearly flat in it."""
         model = self.prior.model
-        return model.with_theta(model.theta() + self.step) if self.converged else model
+        checked = self.converged and self.point.discretisation.rate < FASTEST / 2
+        return model.with_theta(model.theta() + self.step) if checked else model
 
     @functools.cached_property
     def criterion(self) -> float:
@@ -192,6 +195,8 @@ class Fit:
 
     def solved(self, enough: float = 0.0) -> Fit:
         """At the root of the score equations, or within `enough` of its quasi-likelihood."""
+        if self.stalled:
+            return self
         fit, optimizer = self._resolved(enough), self.fitter.optimizer
         if enough:
             optimizer = replace(optimizer, iterations=min(optimizer.iterations, TRIAL_ITERATIONS))
@@ -204,10 +209,10 @@ class Fit:
             objective = QuasiLikelihood(fit.passes, start, directions, fit.variance_rows)
             precision = fit.prior.precision @ directions
             z, _ = optimizer.minimise(objective, objective.start, precision, tolerance)
-            if z is objective.start:
-                break
+            if objective.stalled or z is objective.start:
+                return replace(fit, point=objective.best, last_gain=0.0, stalled=True)
             point = objective.evaluation(z)
-            if fit.remaining > max(FAR * point.count, 10 * enough):
+            if fit.remaining > max(FAR * point.count, 10 * enough) or point.discretisation.rate > 2:
                 point = replace(
                     point, discretisation=replace(point.discretisation, tolerance=math.inf)
                 )
