@@ -21,7 +21,7 @@ Data = Tracks | Moments
 Seed = tuple[int, ...]
 
 RUNAWAY = 0.25  # how far outside the domain, as a share of its width
-RESOLVED = 1.0  # the longest graded horizon, in the time scales of its start
+RESOLVED = 0.5  # the longest graded horizon, in the time scales of its start
 MOST_HALVINGS = 10
 
 

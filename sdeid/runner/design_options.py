@@ -13,26 +13,45 @@ from sdeid.errors import SdeidError
 from sdeid.optim.adam import Adam
 from sdeid.runner.fitting import Fitting
 from sdeid.sampling.base import Sampler
+from sdeid.sampling.graded import Graded
+from sdeid.sampling.uniform import Uniform
 from sdeid.sde.base import SDE
-from sdeid.sde.boxes import free_variables
+from sdeid.sde.boxes import free_variables, place, volume_points
 from sdeid.sde.noise_rank import noises_are_confounded
+from sdeid.sde.time_scale import local_rates
+
+STIFF = 4.0  # so many time scales of some point within the horizon are beyond a rule of few nodes
+PROBES = 1024
 
 
 def with_options(
     design: Design,
     chosen: dict[str, Any],
     system: SDE,
-    graded: bool,
+    natural: bool,
     fitting: Fitting,
     sampler: Sampler,
 ) -> Design:
-    """Switch on what the system calls for, unless the user has chosen or something is in the way."""
+    """Switch on what the system calls for, unless the user has chosen or something is in the way.
+
+    A horizon is `natural` if nobody gave one. Only then is it graded unasked.
+    """
+    graded = natural and _is_stiff(system, design.horizon)
     wanted = {"common_noise": noises_are_confounded(system), "graded": graded}
     for option in wanted:
         trial = replace(design, **{option: True})  # type: ignore[arg-type]
         if wanted[option] and option not in chosen:
             design = design if _obstacle(trial, system, fitting, sampler) else trial
     return design
+
+
+def suited_sampler(sampler: Sampler, design: Design, system: SDE) -> Sampler:
+    """Uniform starts in rounds stay uniform, since they are the baseline of the adaptive samplers."""
+    if not design.graded or type(sampler) is not Uniform or sampler.initial or sampler.threshold:
+        return sampler
+    return Graded(
+        **vars(sampler), horizons=lambda unit: horizons(system, place(system.box, unit), design)
+    )
 
 
 def check_options(
@@ -52,6 +71,11 @@ def design_metrics(design: Design, system: SDE, starts: Tensor) -> dict[str, Any
         "fractions": sorted(set(design.fractions)),
         "common_noise": design.common_noise,
     }
+
+
+def _is_stiff(system: SDE, horizon: float) -> bool:
+    rates = local_rates(system, volume_points(system.box, PROBES)).nan_to_num(0, 0)
+    return bool(rates.max() * horizon > STIFF)
 
 
 def _options(design: Design) -> list[str]:

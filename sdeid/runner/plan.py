@@ -15,7 +15,7 @@ from sdeid.errors import SdeidError, is_number, require_positive
 from sdeid.optim.adam import Adam
 from sdeid.report.view import Cloud, View
 from sdeid.runner.claim import CONFIG_FILE
-from sdeid.runner.design_options import check_options, with_options
+from sdeid.runner.design_options import check_options, suited_sampler, with_options
 from sdeid.runner.fitting import Fitting
 from sdeid.runner.schema import (
     Config,
@@ -119,11 +119,12 @@ class Plan(Fitting):
         if config.mode == "train":
             learner.check(design, structure)
             if not shared:
-                graded = subject.natural and "horizon" not in chosen
-                design = with_options(design, chosen, subject.system, graded, fitting, sampler)
+                natural = subject.natural and "horizon" not in chosen
+                design = with_options(design, chosen, subject.system, natural, fitting, sampler)
         else:
             design = replace(design, reduced=False)
         check_options(design, subject.system, fitting, sampler, config.mode)
+        sampler = suited_sampler(sampler, design, subject.system)
         if sampler.needs_posterior and isinstance(training.optimizer, Adam):
             raise SdeidError("This sampler needs a posterior. Use optimizer=lm, or sampler=rmas.")
         require_room(design, structure.dimension, device)
