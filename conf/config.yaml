@@ -31,6 +31,8 @@ timezone: null # of local times, such as Europe/Berlin
 metres: false # true projects longitude and latitude to metres
 angles: null # the states that are angles, in radians
 hamiltonian: false # true if the states are momenta and then positions
+forces: false # true if those momenta are also damped or driven
+potential: false # true if the drift is the negative gradient of a potential
 noises: null # how many noise Hamiltonians; 0 for data without noise
 order: null # 2 for positions whose velocities were not recorded
 exposure: null # the time that each value is a mean over; 0 for none

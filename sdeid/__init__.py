@@ -9,6 +9,8 @@ from sdeid.errors import FitWarning, SdeidError
 if TYPE_CHECKING:
     from os import PathLike
 
+    from torch.nn import Module
+
     from sdeid.learners.base import Method
     from sdeid.result.result import Result
     from sdeid.sde.base import SDE
@@ -30,7 +32,7 @@ def fit(
     timezone: str | None = None,
     metres: bool = False,
     learner: str | Method = "transition",
-    model: str | None = None,
+    model: str | Module | None = None,
     order: int | None = None,
     exposure: float | None = None,
     measurement_noise: float | list[float] | None = None,
@@ -38,7 +40,9 @@ def fit(
     trend: bool | str | None = None,
     periodic: dict[str, float] | bool | str | None = None,
     angles: list[str] | str | None = None,
-    hamiltonian: bool | str = False,
+    hamiltonian: Any = False,
+    forces: Any = False,
+    potential: Any = False,
     noises: int | None = None,
     seed: int = 0,
     device: str = "cpu",
@@ -47,13 +51,14 @@ def fit(
     """Fit an SDE to a path, a glob, an array, a list of arrays, or a pandas or xarray object.
 
     The arguments are the command line's keys; docs/data.md describes them. Any others go to the
-    model, such as `diffusion="s*x**b"` or `terms=["tanh(x)"]`. Print the result for its equations
-    and its verdict; its `summary` holds all the figures. A failed verdict is also a `FitWarning`.
+    model, such as `diffusion="s*x**b"` or `terms=["tanh(x)"]`, or a torch module, as in
+    `drift=MyNet()`. Print the result for its equations and its verdict; its `summary` holds all the
+    figures. A failed verdict is also a `FitWarning`.
     """
     from sdeid.runner import api
     from sdeid.runner.measurements import Source
 
-    reading = sep, decimal, skiprows, timezone, metres
+    reading = sep, decimal, skiprows, timezone, metres, forces, potential
     source = Source(
         data, dt, columns or {}, layout, angles, hamiltonian, noises, periodic, *reading
     )  # type: ignore[arg-type]
@@ -62,11 +67,15 @@ def fit(
     return api.fit(source, settings | parts | {"period": period, "trend": trend}, model_keys)
 
 
-def load(run: str | PathLike[str]) -> Result:
-    """Open the model in a run's folder, or a model file. Nothing in the file is executed."""
+def load(run: str | PathLike[str], **modules: Any) -> Result:
+    """Open the model in a run's folder, or a model file. Nothing in the file is executed.
+
+    So a model of your own torch modules needs them again, or their classes: `drift=MyNet`.
+    """
+    from sdeid.models.modules import by_role
     from sdeid.result.storage import load_model
 
-    return load_model(run)
+    return load_model(run, by_role(modules))
 
 
 def save(model: Result, path: str | PathLike[str]) -> None:

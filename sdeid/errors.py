@@ -4,7 +4,9 @@ import difflib
 import math
 import numbers
 import sys
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 
@@ -27,6 +29,16 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> SdeidError:
     hint = f" Did you mean '{close[0]}'?" if close else ""
     remedy = f"Choose from: {', '.join(choices)}." if choices else "There are none; leave it out."
     return SdeidError(f"Unknown {kind} '{name}'.{hint} {remedy}")
+
+
+def described(error: BaseException) -> str:
+    """An exception from the user's own code, on one line, with the place that raised it."""
+    text = " ".join(str(error).split())
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    own = [f for f in frames if not {"site-packages", "sdeid"} & set(Path(f.filename).parts)]
+    own = [f for f in own if not f.filename.startswith(("<", sys.base_prefix))]
+    place = f" at line {own[-1].lineno} of {Path(own[-1].filename).name}" if own else ""
+    return f"{type(error).__name__}{place}: {text[:300]}".rstrip(":. ")
 
 
 def is_number(value: Any) -> bool:

@@ -76,7 +76,7 @@ class _Matcher:
 
     def fit_drift(self) -> Checked:
         blank = self.equations.new_model(self.families[0], self.generator)
-        blank = blank.with_theta(torch.zeros_like(blank.theta()))
+        blank = blank.with_functions([function.zeroed() for function in blank.functions()])
         start = self.check(Solution(blank, 0), "start")
         current, self._family = self._new_drift(self.families[0], start), self.families[0]
         if self._outgrown(current) and blank.noise_functions and blank.linear_noise:

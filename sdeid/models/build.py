@@ -10,6 +10,7 @@ from sdeid.models.fitted import FittedSDE
 from sdeid.models.forced import ForcedModel
 from sdeid.models.function import Family, Function
 from sdeid.models.hamiltonian import HamiltonianModel, flow
+from sdeid.models.modules import Modules
 from sdeid.sde.matrices import lower_triangle
 from sdeid.sde.structure import Structure
 
@@ -42,32 +43,36 @@ def build_model(
 ) -> FittedSDE:
     """The sizes are typical values of fⱼ and √Gⱼⱼ for each state whose equation is not known."""
     d, half_width = structure.dimension, (box[1] - box[0]) / 2
-    periodic = periodic and bool(structure.angles or structure.forcing) and not structure.gradient
+    periodic = periodic and bool(structure.angles or structure.forcing)
+    periodic = periodic and not structure.gradient and not isinstance(family, Modules)
     seen = box_on_circles(structure, box) if periodic else box
 
-    def built(box: Tensor, scale: Tensor) -> tuple[Function, ...]:
+    def built(role: str, box: Tensor, scale: Tensor) -> tuple[Function, ...]:
+        if isinstance(family, Modules):
+            return family.build(d, box, scale, generator, role)
         return family.build(d, box, scale, generator)
 
     if structure.hamiltonian:
         reach = flow(half_width[:d]).abs()  # of the variable conjugate to each state
         own = box[:, :-1] if structure.timed and "hamiltonians" in structure.autonomous else box
-        drift = built(own, (drift_size * reach).max()[None])
+        drift = built("hamiltonian", own, (drift_size * reach).max()[None])
         size = (noise_size * reach).max()[None]
-        others = tuple(built(own, size)[0] for _ in range(structure.noises))
+        roles = [f"noise_hamiltonians[{k}]" for k in range(structure.noises)]
+        others = tuple(built(role, own, size)[0] for role in roles)
         if structure.forces:
             untimed = structure.timed and "forces" in structure.autonomous
-            drift += built(box[:, :-1] if untimed else seen, drift_size[: d // 2])
+            drift += built("forces", box[:, :-1] if untimed else seen, drift_size[: d // 2])
             periodic = periodic and not untimed
         return assemble(structure, box, drift, others, periodic)
 
     if structure.gradient:
-        drift = built(box, (drift_size * half_width[:d]).max()[None])
+        drift = built("potential", box, (drift_size * half_width[:d]).max()[None])
     else:
-        drift = built(seen, drift_size)
+        drift = built("drift", seen, drift_size)
     noise: tuple[Function, ...] = ()
     if structure.noises:
-        columns = noise_size if drift[0].linear else torch.ones_like(noise_size)
-        noise = built(seen, lower_triangle(noise_size[:, None] * columns))
+        columns = torch.ones_like(noise_size) if drift[0].gives_factor else noise_size
+        noise = built("diffusion", seen, lower_triangle(noise_size[:, None] * columns))
     return assemble(structure, box, drift, noise, periodic)
 
 

@@ -44,9 +44,9 @@ def box_on_circles(structure: Structure, box: Tensor) -> Tensor:
 class FieldModel(FittedSDE):
     """The Itô drift, and G for the states whose equations are not known.
 
-    A linear family gives G's entries, which keeps the whole fit linear, and so does a formula; G is
-    made positive semi-definite when it is used. A network gives a triangular L with G = L Lᵀ.
-    If the structure is a gradient's, the one drift function is U, and the drift is −∇U.
+    A linear family gives G's entries, which keeps the whole fit linear, and so does a formula or a
+    user's module; G is made positive semi-definite when it is used. A network gives a triangular L
+    with G = L Lᵀ. If the structure is a gradient's, the one drift function is U.
     """
 
     positive: bool = False  # pass L's diagonal through a softplus; for Adam only
@@ -64,7 +64,7 @@ class FieldModel(FittedSDE):
         f, entries = values[:d], values[d:]
         if not self.noise_functions:
             g = f.new_zeros(d, 0, *f.shape[1:])
-        elif self.linear_noise:
+        elif not self._by_factor:
             g = clipped_cholesky(symmetric(self.linked(entries, "noise"), d))
         else:
             g = self._triangular(entries)
@@ -95,7 +95,7 @@ class FieldModel(FittedSDE):
         return on_circles(self.structure, points) if self.periodic and not kind.symbolic else points
 
     def kramers_moyal(self, points: Tensor, part: Part = "both") -> Tensor:
-        if self.linear_noise or part == "drift":
+        if not self._by_factor or part == "drift":
             return self.linked(self._values(points, part), part)
         covariance = lower_triangle(outer(self._factor(points)))
         if part == "noise":
@@ -107,7 +107,7 @@ class FieldModel(FittedSDE):
         if self.structure.gradient and part != "noise":
             row, slopes = self.structure.dimension, functions[0].sensitivity(points, (1,), weights)
             blocks, functions = [Block(slice(0, row), -slopes)], functions[1:]
-        direct = [f for f in functions if self.linear_noise or f in self.drift_functions]
+        direct = [f for f in functions if not self._by_factor or f in self.drift_functions]
         ready = {}
         for kin in {function.kin for function in direct}:
             kind, members = kin[0], [function for function in direct if function.kin == kin]
@@ -127,12 +127,16 @@ class FieldModel(FittedSDE):
         return blocks
 
     def with_constant_noise(self, points: Tensor, covariance: Tensor) -> Self:
-        if not self.linear_noise:  # a column of zeros could never grow
+        if self._by_factor:  # a column of zeros could never grow
             covariance = clipped_cholesky(covariance + 1e-2 * covariance.diagonal().diag())
         entries = lower_triangle(covariance).split([len(f.scale) for f in self.noise_functions])
         pairs = zip(self.noise_functions, entries, strict=True)
         functions = [f.imitating(self.seen_by(type(f), points), (0,), e) for f, e in pairs]
         return self.with_functions(functions, "noise")
+
+    @property
+    def _by_factor(self) -> bool:
+        return any(function.gives_factor for function in self.noise_functions)
 
     def _values(self, points: Tensor, part: Part) -> Tensor:
         """The drift, and then what the noise functions give."""

@@ -30,6 +30,7 @@ class Function(ABC):
 
     linear: ClassVar[bool] = False  # in theta
     symbolic: ClassVar[bool] = False  # as a formula, which holds beyond the box too
+    gives_factor: ClassVar[bool] = False  # as the noise: a triangular L, not G = L Lᵀ itself
 
     @property
     def full(self) -> bool:
@@ -74,6 +75,10 @@ class Function(ABC):
         """
         return self.theta.new_zeros(len(self.theta), 0), self.settings
 
+    def zeroed(self) -> Self:
+        """A copy whose outputs are zero, until it is fitted or `randomised`."""
+        return replace(self, theta=torch.zeros_like(self.theta))
+
     def randomised(self, generator: torch.Generator) -> Self:
         """A fresh starting point, with outputs of about `scale`, if the family has random ones."""
         return self
@@ -96,6 +101,7 @@ class Function(ABC):
             miss = values - function.derivatives(points, orders).T
             # Each row in its own units: the size of its response to the parameters.
             unit = rows.square().sum(2).mean(0).sqrt()
+            unit = unit.where(unit > 0, torch.inf)  # a row may have no parameters
             rows, miss = (rows / unit[:, None]).flatten(0, 1), (miss / unit).flatten()
             step = torch.linalg.solve(rows.T @ rows + torch.diag(1e-4 * precision), rows.T @ miss)
             function = replace(function, theta=function.theta + step)

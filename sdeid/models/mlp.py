@@ -1,4 +1,4 @@
-"""`model=mlp`: a fully connected network, with its derivatives in closed form."""
+"""`model=mlp`: a fully connected network."""
 
 from __future__ import annotations
 
@@ -11,12 +11,18 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from sdeid.errors import SdeidError, require_count, unknown
+from sdeid.errors import require_count, unknown
+from sdeid.models.autodiff import state_derivatives
 from sdeid.models.function import Function, Orders
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
-    "elu": torch.nn.functional.elu,
+    "sin": torch.sin,
+    "sigmoid": torch.sigmoid,
+    **{
+        name: getattr(torch.nn.functional, name)
+        for name in ("elu", "gelu", "leaky_relu", "mish", "relu", "selu", "silu", "softplus")
+    },
 }
 
 
@@ -25,10 +31,13 @@ class Network(Function):
     """With one tanh layer, H = Σᵤ vᵤ tanh(wᵤ·x + bᵤ) has k-th derivative Σᵤ vᵤ wᵤ^⊗k tanh⁽ᵏ⁾.
 
     So a gradient or a Hessian costs one more matrix product, and training needs no nested autograd.
+    Any other depth or activation takes them by automatic differentiation.
     """
 
     widths: tuple[int, ...]  # inputs, hidden layers, outputs
     activation: str
+
+    gives_factor = True
 
     @property
     def terms(self) -> int:
@@ -50,9 +59,13 @@ class Network(Function):
         return torch.stack(rows, dim=1)
 
     def hyperprior_features(self) -> tuple[Tensor, Tensor]:
-        """One weight decay for each layer."""
+        """One weight decay for each layer. Beyond one tanh layer the settings are log variances,
+        which may only rise: Laplace's approximation would trade one layer against the next, and
+        end with no weights at all."""
         sizes = torch.tensor([(a + 1) * b for a, b in itertools.pairwise(self.widths)])
         features = torch.eye(len(sizes)).repeat_interleave(sizes, dim=0).to(self.theta)
+        if not self._closed_form:
+            return -features, torch.zeros_like(self.settings)
         return features, torch.full_like(self.settings, -math.inf)
 
     def randomised(self, generator: torch.Generator) -> Self:
@@ -63,8 +76,19 @@ class Network(Function):
         theta = torch.cat(layers).to(self.theta)
         return replace(self, theta=theta, settings=torch.zeros_like(self.settings))
 
+    @property
+    def _closed_form(self) -> bool:
+        return len(self.widths) == 3 and self.activation == "tanh"
+
     def _forward(self, theta: Tensor, x: Tensor, orders: Orders) -> Tensor:
         """θ and x, (variables, n), may share leading axes."""
+        if orders != (0,) and not self._closed_form:
+            unit = self.half_width[:, None]
+
+            def in_units(offsets: Tensor) -> Tensor:
+                return self._forward(theta, offsets / unit, (0,))
+
+            return state_derivatives(in_units, x * unit, self.states, orders)
         shapes = list(itertools.pairwise(self.widths))
         pieces = theta.split([size for a, b in shapes for size in (a * b, b)], dim=-1)
         matrices = [p.unflatten(-1, (b, a)) for p, (a, b) in zip(pieces[::2], shapes, strict=True)]
@@ -132,8 +156,4 @@ class MLP:
         return (replace(network, box=unit, scale=torch.ones_like(scale), theta=theta),)
 
     def check(self, hamiltonian: bool) -> None:
-        if hamiltonian and (self.depth, self.activation) != (1, "tanh"):
-            raise SdeidError(
-                "A Hamiltonian network has one tanh layer, whose derivatives are in closed form. "
-                "Use model.depth=1 model.activation=tanh, or learner.hamiltonian=false."
-            )
+        """A network can stand for any field or Hamiltonian."""

@@ -6,12 +6,13 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from sdeid.analysis.assessment import Assessment
 from sdeid.learners.estimate import Estimate
 from sdeid.models import printing
 from sdeid.models.fitted import FittedSDE
+from sdeid.models.module import ModuleFunction
 from sdeid.result import views
 from sdeid.sde.base import SDE
 from sdeid.statespace.model import StateSpaceModel
@@ -70,6 +71,12 @@ class Result(SDE):
     @property
     def state_space(self) -> StateSpaceModel:
         return StateSpaceModel(self.model, (self.estimate or Estimate()).observation)
+
+    @property
+    def modules(self) -> dict[str, nn.Module]:
+        """Copies of the user's own modules, by role, with the fitted parameters."""
+        own = [f for f in self.model.functions() if isinstance(f, ModuleFunction)]
+        return {function.role: function.fitted_module() for function in own}
 
     @property
     def remarks(self) -> list[str]:

@@ -1,8 +1,10 @@
 """Save and load models as one safetensors file: arrays, and a JSON description. No pickle."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,8 @@ from sdeid.models.formula import Formula
 from sdeid.models.hamiltonian import HamiltonianModel
 from sdeid.models.midpoint import MidpointModel
 from sdeid.models.mlp import Network
+from sdeid.models.module import ModuleFunction
+from sdeid.models.modules import with_modules
 from sdeid.models.positive import PositiveModel
 from sdeid.models.smooth import Series
 from sdeid.models.stepped import Stepped
@@ -51,6 +55,7 @@ KINDS: dict[str, type] = {
     "series": Series,
     "stepped": Stepped,
     "network": Network,
+    "module": ModuleFunction,
     "terms": Terms,
     "formula": Formula,
     "result": Result,
@@ -79,7 +84,8 @@ def save_model(model: Result | FittedSDE, folder: Path, name: str = MODEL_FILE) 
     write_whole(folder / name, safetensors.torch.save(arrays, metadata))
 
 
-def load_model(run: str | PathLike[str]) -> Result:
+def load_model(run: str | PathLike[str], modules: Mapping[str, Any] | None = None) -> Result:
+    """`modules` are the caller's own modules or classes, by role, for a model that has any."""
     path = Path(run).expanduser()
     path = path / MODEL_FILE if path.is_dir() else path
     if not path.is_file():
@@ -87,28 +93,39 @@ def load_model(run: str | PathLike[str]) -> Result:
             f"There is no saved model at {path}. Give the folder of a run that fitted one, "
             "such as outputs/<date>/<time>-<suffix>."
         )
-    try:
+    with _damage_worded(path):
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata()
             arrays = {name: file.get_tensor(name).clone() for name in list(file.keys())}
         version = int(metadata["format_version"])
-        if version <= FORMAT_VERSION:
-            if metadata["sha256"] != _digest(metadata["model"], arrays):
-                raise ValueError("its checksum does not match")
-            description = json.loads(metadata["model"])
-            summary = description["fields"].pop("summary", {"mapping": {}})["mapping"]
-            result = _rebuild(description, arrays)
-            result = result if version >= 3 else from_summary(result, summary)
-            result.model.ito_drift(result.box.T)  # shapes that do not fit fail
-            return result
+    if version > FORMAT_VERSION:
+        raise SdeidError(
+            f"{path} has format version {version}, and this sdeid reads up to {FORMAT_VERSION}. "
+            "Upgrade sdeid."
+        )
+    with _damage_worded(path):
+        if metadata["sha256"] != _digest(metadata["model"], arrays):
+            raise ValueError("its checksum does not match")
+        description = json.loads(metadata["model"])
+        summary = description["fields"].pop("summary", {"mapping": {}})["mapping"]
+        result = _rebuild(description, arrays)
+        result = result if version >= 3 else from_summary(result, summary)
+        needs_modules = any(isinstance(f, ModuleFunction) for f in result.model.functions())
+    if needs_modules or modules:
+        result = dataclasses.replace(result, model=with_modules(result.model, modules or {}))
+    with _damage_worded(path):
+        result.model.ito_drift(result.box.T)  # shapes that do not fit fail
+    return result
+
+
+@contextlib.contextmanager
+def _damage_worded(path: Path) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         raise SdeidError(
             f"{path} is damaged or is not an sdeid model ({error}). Restore it, or fit again."
         ) from error
-    raise SdeidError(
-        f"{path} has format version {version}, and this sdeid reads up to {FORMAT_VERSION}. "
-        "Upgrade sdeid."
-    )
 
 
 def _describe(value: Any, name: str, arrays: dict[str, Tensor]) -> Any:
@@ -121,7 +138,8 @@ def _describe(value: Any, name: str, arrays: dict[str, Tensor]) -> Any:
         return {"mapping": value}
     if dataclasses.is_dataclass(value):
         kind = next(kind for kind, known in KINDS.items() if type(value) is known)
-        names = [field.name for field in dataclasses.fields(value) if field.init]
+        fields = dataclasses.fields(value)
+        names = [field.name for field in fields if field.init and field.metadata.get("saved", True)]
         parts = {key: _describe(getattr(value, key), f"{name}.{key}", arrays) for key in names}
         return {"kind": kind, "fields": parts}
     return value

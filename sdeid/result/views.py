@@ -9,11 +9,18 @@ from sdeid.models import printing
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.formula import Formula
 from sdeid.models.mlp import Network
+from sdeid.models.module import ModuleFunction
 from sdeid.models.stepped import Stepped
 from sdeid.models.terms import Terms
 from sdeid.statespace.observation import MeasurementNoise, MotionBlur
 
-FAMILIES = {Terms: "sparse", Formula: "formula", Network: "mlp", Stepped: "steps"}
+FAMILIES = {
+    Terms: "sparse",
+    Formula: "formula",
+    Network: "mlp",
+    Stepped: "steps",
+    ModuleFunction: "torch",
+}
 
 
 def families(model: FittedSDE) -> str:

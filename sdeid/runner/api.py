@@ -6,12 +6,12 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any
 
-from sdeid.errors import FitWarning, unknown
+from sdeid.errors import FitWarning, require_count, unknown
 from sdeid.learners.base import Training
 from sdeid.result.result import Result
 from sdeid.result.views import as_json
 from sdeid.runner.assessing import assessed, result_of
-from sdeid.runner.choices import MODEL_KEYS, build_families, build_learner
+from sdeid.runner.choices import MODEL_KEYS, build_families, build_learner, is_module
 from sdeid.runner.fitting import Fitting, fit_measurements
 from sdeid.runner.measurements import Measurements, Source
 from sdeid.runner.schema import given
@@ -21,12 +21,14 @@ def fit(source: Source, settings: dict[str, Any], model_keys: dict[str, Any]) ->
     """`settings` holds the learner, the model, the seed, the device and the learner's keys."""
     if strays := set(model_keys) - MODEL_KEYS:
         raise unknown("keyword", min(strays), {*MODEL_KEYS, *settings, *vars(source)})
-    if isinstance(source.hamiltonian, str):
-        model_keys = model_keys | {"hamiltonian": source.hamiltonian}
-        source = replace(source, hamiltonian=True)
+    for key in ("hamiltonian", "forces", "potential"):  # each may be the part itself
+        if isinstance(part := getattr(source, key), str | list | dict) or is_module(part):
+            model_keys, source = model_keys | {key: part}, replace(source, **{key: True})  # type: ignore[arg-type]
     own = {key: settings[key] for key in settings.keys() - {"learner", "model", "seed", "device"}}
     learner = build_learner(settings["learner"], given(own))
-    training = Training(build_families(settings["model"], model_keys), seed=settings["seed"])
+    require_count("seed", settings["seed"], least=0, most=2**62)
+    families = build_families(settings["model"], model_keys, source.hamiltonian, settings["seed"])
+    training = Training(families, seed=settings["seed"])
     began = time.perf_counter()
     data = Measurements.of(source)
     fitting = Fitting.checked(learner, training, str(settings["device"]), data.structure)

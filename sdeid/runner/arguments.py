@@ -7,7 +7,9 @@ from sdeid.errors import SdeidError, unknown
 from sdeid.runner.escapes import escaped
 from sdeid.runner.folders import CONF
 
-FORMULA_KEYS = ("drift", "diffusion", "hamiltonian", "noise_hamiltonians")
+FORMULA_KEYS = ("drift", "diffusion", "potential", "hamiltonian", "noise_hamiltonians", "forces")
+# Keys that no file of conf/ can list ahead: a module's arguments, and a saved run's simulator.
+OPEN_KEY = re.compile(rf"model\.({'|'.join(FORMULA_KEYS)})\..+|system\.simulator")
 TEXT_KEY = re.compile(rf"columns\.\w+|angles|model\.(sparse\.)?(terms|{'|'.join(FORMULA_KEYS)})")
 PATH_KEYS = ("run", "data", "starts", "hydra.run.dir", "hydra.sweep.dir")
 _CHOICE = re.compile(r"choice\((.*)\)", re.DOTALL)
@@ -33,6 +35,7 @@ def prepare(arguments: list[str]) -> list[str]:
     if re.search(r"(--cfg|-c)[ =]job", " ".join(flags)):
         flags.append("--resolve")  # to print the values in force, not ${default:}
     overrides += _implied(dict(override.partition("=")[::2] for override in overrides))
+    overrides = [f"++{o}" if OPEN_KEY.fullmatch(o.partition("=")[0]) else o for o in overrides]
     overrides = [entry if entry.startswith("hydra") else escaped(entry) for entry in overrides]
     return overrides + flags if not sweep else flags + overrides
 
@@ -47,7 +50,10 @@ def config_folder(arguments: list[str]) -> Path | None:
 def _implied(typed: dict[str, str]) -> list[str]:
     """Defaults that depend on other keys, which Hydra's defaults list cannot express."""
     implied = {}
-    if any(f"model.{key}" in typed for key in FORMULA_KEYS):
+    parts = tuple(f"model.{key}" for key in FORMULA_KEYS)
+    if any(k.lstrip("+").startswith(parts) and "_target_" in k + v for k, v in typed.items()):
+        implied["model"] = "torch"
+    elif any(part in typed for part in parts):
         implied["model"] = "formula"
     elif any(f"model.{key}" in typed for key in ("terms", "degree", "noise_degree", "harmonics")):
         implied["model"] = "sparse"
@@ -63,7 +69,7 @@ def _implied(typed: dict[str, str]) -> list[str]:
 
 def _quoted(override: str, sweep: bool) -> str:
     key, _, value = override.partition("=")
-    if value in ("", "null") or "${" in value or value[0] in "'\"":
+    if value in ("", "null") or "${" in value or "_target_" in value or value[0] in "'\"":
         return override
     if key in ("sep", "decimal") and (len(value) == 1 or value == r"\t"):
         return f"{key}='{value}'"

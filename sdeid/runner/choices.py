@@ -3,6 +3,8 @@
 from dataclasses import fields
 from typing import Any
 
+from torch import nn
+
 from sdeid.errors import SdeidError, unknown
 from sdeid.learners.base import Method
 from sdeid.learners.kramers_moyal import KramersMoyal
@@ -13,8 +15,10 @@ from sdeid.learners.spinode import Spinode
 from sdeid.learners.transition.learner import Transition
 from sdeid.models.formula import Formulas
 from sdeid.models.mlp import MLP
+from sdeid.models.modules import Modules, as_module, by_role
 from sdeid.models.smooth import Smooth
 from sdeid.models.sparse import Sparse
+from sdeid.runner.modules import seeded
 from sdeid.runner.validation import typed
 
 LEARNERS: dict[str, Method] = {
@@ -53,13 +57,25 @@ def build_learner(choice: Any, keys: dict[str, Any]) -> Method:
     return typed(type(learner), vars(learner) | keys, "learner") if keys else learner
 
 
-def build_families(name: Any, keys: dict[str, Any]) -> tuple[Any, ...]:
+def is_module(value: Any) -> bool:
+    """Whether it is a torch module, what builds one, or a list of those."""
+    return any(map(callable, value)) if isinstance(value, list | tuple) else callable(value)
+
+
+def build_families(
+    name: Any, keys: dict[str, Any], hamiltonian: bool, seed: int
+) -> tuple[Any, ...]:
     """Each key goes to the family that has it. With no name, the keys imply the model."""
+    if isinstance(name, nn.Module):
+        name, keys = "torch", {"hamiltonian" if hamiltonian else "drift": name} | keys
+    if name == "torch" or (name is None and any(map(is_module, keys.values()))):
+        with seeded(seed):
+            return (Modules({role: as_module(m, role, {}) for role, m in by_role(keys).items()}),)
     if name is None:
-        formula = {"drift", "diffusion", "hamiltonian"} & set(keys)
+        formula = {"drift", "diffusion", "hamiltonian", "potential"} & set(keys)
         name = "formula" if formula else "sparse" if keys else "auto"
     if str(name) not in MODELS:
-        raise unknown("model", name, MODELS)
+        raise unknown("model", name, [*MODELS, "torch"])
     known = field_names(*MODELS[name])
     if strays := set(keys) - known:
         raise unknown("key", f"model.{min(strays)}", [f"model.{key}" for key in known])

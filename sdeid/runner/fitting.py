@@ -9,7 +9,9 @@ from sdeid.errors import SdeidError, require_count
 from sdeid.learners.base import Method, Training
 from sdeid.learners.equations import Progress
 from sdeid.models.formula import Formulas
+from sdeid.models.modules import Modules
 from sdeid.runner.measurements import Measurements
+from sdeid.runner.modules import TorchModel
 from sdeid.runner.schema import Config, component
 from sdeid.sde.structure import Structure
 
@@ -25,6 +27,10 @@ class Fitting:
         learner: Method = component(config.learner, "learner")
         models: dict[str, Any] = {"": config.model} if "_target_" in config.model else config.model
         families = tuple(component(values, f"model.{k}".strip(".")) for k, values in models.items())
+        require_count("seed", config.seed, least=0, most=2**62)
+        families = tuple(
+            f.family(config.seed) if isinstance(f, TorchModel) else f for f in families
+        )
         training = Training(families, component(config.optimizer, "optimizer"), config.seed)
         return cls.checked(learner, training, config.device, structure)
 
@@ -33,14 +39,15 @@ class Fitting:
         learner: Method, training: Training, device: str, structure: Structure
     ) -> "Fitting":
         """Refuse a pairing that cannot work."""
-        require_count("seed", training.seed, least=0, most=2**62)
         training = learner.suited(training)
-        if structure.gradient and any(
-            isinstance(f, Formulas) and f.has_drift for f in training.families
-        ):
-            learner = replace(learner, hamiltonian=False)
         for family in training.families:
+            # The user's own drift takes the place of the form that a system declares.
+            has_drift = isinstance(family, Formulas | Modules) and family.has_drift
+            if has_drift and (structure.gradient or isinstance(family, Modules)):
+                learner = replace(learner, hamiltonian=False)
             family.check(learner.assumed(structure).hamiltonian)
+            if isinstance(family, Modules):
+                family.check_roles(learner.assumed(structure))
         return Fitting(learner, training, _device(device))
 
 

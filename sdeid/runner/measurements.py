@@ -31,6 +31,8 @@ class Source:
     skiprows: int = 0
     timezone: str | None = None
     metres: bool = False
+    forces: bool = False
+    potential: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Measurements:
             for name in _listed(source.angles, states, recording.labels, "angles"):
                 in_degrees = wrapping_period(tracks, states.index(name)) == 360
                 structure = structure.with_angle(name, 360.0 if in_degrees else math.tau)
+        if structure.gradient and structure.angles:
+            raise SdeidError("A potential cannot be fitted in an angle. Leave out potential=true.")
         periods = {
             structure.states.index(name): structure.period(name) for name in structure.angles
         }
@@ -113,7 +117,13 @@ def _declared(source: Source, states: tuple[str, ...], labels: dict[str, str]) -
         source.noises if source.noises is not None else 1 if source.hamiltonian else len(states)
     )
     require_count("noises", noises, least=0, most=len(states))
-    structure = Structure(states, noises, source.hamiltonian)
+    if source.forces and not source.hamiltonian:
+        raise SdeidError("forces act on a Hamiltonian's momenta. Add hamiltonian=true.")
+    if source.potential and source.hamiltonian:
+        raise SdeidError("A drift has a potential or a Hamiltonian. Leave out one of the two.")
+    structure = Structure(states, noises, source.hamiltonian, gradient=source.potential)
+    if source.forces:  # any dependence on time is then the forces'
+        structure = replace(structure, forces=True, autonomous=("hamiltonians",))
     if source.periodic in (None, "auto", False):
         return structure
     if not isinstance(source.periodic, dict):

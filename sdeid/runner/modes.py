@@ -14,6 +14,7 @@ from sdeid.runner.evaluation import evaluate
 from sdeid.runner.fitting import Fitting
 from sdeid.runner.identify import appraise, identify
 from sdeid.runner.measurements import Measurements, Source
+from sdeid.runner.modules import TorchModel
 from sdeid.runner.plan import Plan, Subject, saved_config
 from sdeid.runner.record import Record, read_metrics
 from sdeid.runner.schema import Config, component, given, merged
@@ -72,7 +73,8 @@ def _check_keys(config: Config, typed: list[str]) -> None:
 def _open_run(config: Config, record: Record) -> Result:
     """Load the run's model, and take over the system or the data that it was fitted to."""
     run, typed = Path(str(config.run)), record.labels["overrides"]
-    model, saved = load_model(run), saved_config(run)
+    model = load_model(run, TorchModel.named_in(config.model).for_loading())
+    saved = saved_config(run)
     if typed_keys := [key for key in typed if key.split(".")[0] == "system"]:
         raise SdeidError(f"A saved run brings its own system. Leave out {typed_keys[0]}.")
     config.system = saved["system"]

@@ -59,7 +59,7 @@ class Rounds:
         }
         write_whole(self._record.folder / CHECKPOINT_FILE, json.dumps(content))
 
-    def resume(self, device: torch.device) -> Position | None:
+    def resume(self, device: torch.device, modules: dict[str, Any]) -> Position | None:
         """Go back to the checkpoint, if there is one."""
         path = self._record.folder / CHECKPOINT_FILE
         if not path.exists():
@@ -68,7 +68,7 @@ class Rounds:
             saved = json.loads(path.read_text(encoding="utf-8"))
             picks = tuple(torch.tensor(picks, dtype=torch.float64) for picks in saved["picks"])
             generator = torch.tensor(list(bytes.fromhex(saved["generator"])), dtype=torch.uint8)
-            model = load_model(self._model_file(len(picks) - 1)).model
+            model = load_model(self._model_file(len(picks) - 1), modules).model
             self._rows, self._starts = saved["rounds"], saved["starts"]
             self._cumulative = torch.tensor(saved["cumulative"], dtype=torch.float64)
             self._record.carry_over(saved["history"], saved["seconds"], model)

@@ -52,6 +52,8 @@ class Config:
     metres: bool
     angles: Any
     hamiltonian: bool
+    forces: bool
+    potential: bool
     noises: int | None
     order: int | None
     exposure: float | None

@@ -7,6 +7,7 @@ from torch import Tensor
 from sdeid.data.observe import Data, observe, share_diverged
 from sdeid.learners.equations import Progress
 from sdeid.models.fitted import FittedSDE
+from sdeid.models.modules import Modules
 from sdeid.report.view import Trace
 from sdeid.runner.plan import Plan
 from sdeid.runner.record import Record
@@ -39,7 +40,8 @@ def train(config: Config, plan: Plan, record: Record) -> tuple[Round, Trace | No
 
     truth = system if sampler.residual == "truth" else None
     rounds = Rounds(record, system)
-    resume = rounds.resume(plan.device)
+    family = training.families[0]
+    resume = rounds.resume(plan.device, family.modules if isinstance(family, Modules) else {})
     loop = sample_and_fit(
         sampler, system.box, plan.design, simulate, fit, config.seed, truth, resume
     )
