@@ -91,7 +91,7 @@ class Sparse:
         terms += _products(monomials, _angle_waves(structure, self.harmonics), degree)
         # In a Hamiltonian, what multiplies a force is one degree higher.
         reach = min(degree, TIME_DEGREE + structure.hamiltonian)
-        terms += _products(monomials, _time_waves(structure, self.harmonics), reach)
+        terms += _products(monomials, time_waves(structure, self.harmonics), reach)
         if time is not None and structure.trend:
             powers = [(k, formulas.text(time**k)) for k in range(1, min(degree, TIME_DEGREE) + 1)]
             terms += _products(monomials, powers, reach)
@@ -195,7 +195,7 @@ def _angle_waves(structure: Structure, harmonics: int) -> list[tuple[int, str]]:
     return _waves(phases)
 
 
-def _time_waves(structure: Structure, harmonics: int) -> list[tuple[int, str]]:
+def time_waves(structure: Structure, harmonics: int) -> list[tuple[int, str]]:
     sign = "-" if structure.epoch > 0 else "+"
     time = f"({TIME} {sign} {abs(structure.epoch):.15g})" if structure.epoch else TIME
     pairs = itertools.product(structure.forcing, range(1, harmonics + 1))

@@ -10,10 +10,10 @@ from torch import Tensor
 from sdeid.data.angles import STANDARD_TURNS
 from sdeid.learners.transition.candidates import Proposal, Specification
 from sdeid.learners.transition.fit import Fit
-from sdeid.learners.transition.penalty import PART, PART_LEVEL
+from sdeid.learners.transition.penalty import PART, PART_LEVEL, PARTNER
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.formula import Formula
-from sdeid.models.sparse import round_centre
+from sdeid.models.sparse import round_centre, time_waves
 from sdeid.models.terms import Terms
 from sdeid.sde import formulas
 from sdeid.sde.clock import calendar_periods
@@ -152,6 +152,29 @@ def refined_periods(fit: Fit, now: Specification, given: Structure) -> Iterator[
             changed = replace(structure, forcing=tuple(periods))
         promise = ((period - old) / error) ** 2 / 2
         yield Proposal(f"period {period:.12g}", promise - 0.5, replace(now, structure=changed))
+
+
+def aligned_epoch(fit: Fit, now: Specification) -> Iterator[Proposal]:
+    """The epoch at which the strongest wave is a pure sine. What one driver modulates shares its
+    phase, so fewer terms are then needed."""
+    structure = now.structure
+    if len(structure.forcing) != 1 or not structure.epoch:
+        return
+    (_, sine), (_, cosine) = time_waves(structure, 1)
+    waves = [(0.0, 0.0, 0.0)]
+    for function, span in fit.model.spans():
+        if isinstance(function, Terms) and sine in function.library:
+            places = [span.start + function.library.index(wave) for wave in (sine, cosine)]
+            a, b = fit.model.theta()[places].tolist()
+            waves.append(
+                ((a * a + b * b) * float(fit.point.quadratic.curvature[places[0], places[0]]), a, b)
+            )
+    _, a, b = max(waves)
+    if a and b:
+        period = structure.forcing[0]
+        epoch = structure.epoch - math.atan2(b, a) * period / math.tau
+        changed = replace(structure, epoch=round(epoch, 3 - math.floor(math.log10(period))))
+        yield Proposal("phase of the forcing", PARTNER, replace(now, structure=changed))
 
 
 def period_errors(fit: Fit, given: Structure) -> tuple[float, ...]:

@@ -36,7 +36,8 @@ from sdeid.statespace.score_tests import Residuals
 TESTED_VALUES = 2_000_000
 FAR = 0.002  # after steps of this ½χ² a row, the discretisation is judged again
 TRIAL_ITERATIONS = 4  # for a fit that is only to be compared
-MOST_ROUNDS = 3  # of solving, and then tuning the prior and the discretisation
+LOOSE = 0.1  # the share of a gain to which it needs to be known
+MOST_ROUNDS = 5  # of solving, and then tuning the prior and the discretisation
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,11 @@ class Fit:
         return self.gain_from(self.step)
 
     @property
+    def unresolved(self) -> float:
+        """How far the criterion is in doubt because the solver gave up. No smaller gain can be told."""
+        return self.remaining if self.stalled and not self.converged else 0.0
+
+    @property
     def converged(self) -> bool:
         """Whether the step that remains leaves less than the estimate's own uncertainty."""
         return leftover(self.remaining, self.last_gain) < max(1, self.effective_dof / 2)
@@ -187,23 +193,26 @@ class Fit:
         """One pass at a model with the same variables, or on more tracks."""
         tracks = tracks or self.tracks
         more = tracks.observations / self.point.count
+        tolerance = max(TOLERANCE, LOOSE * self.unresolved)
         # Where samples can make up for it, the first pass is as coarse as the last fit's.
         coarse = not self.likelihood.lead and tracks.observations >= MANY_WINDOWS
-        chosen = self.point.discretisation_for(model, TOLERANCE if coarse else TOLERANCE / more)
-        chosen = replace(chosen, tolerance=TOLERANCE * more if coarse else TOLERANCE)
+        chosen = self.point.discretisation_for(model, tolerance if coarse else tolerance / more)
+        chosen = replace(chosen, tolerance=tolerance * more if coarse else tolerance)
         return self.fitter.start(model, tracks, chosen, self.point.variances)
 
     def solved(self, enough: float = 0.0) -> Fit:
         """At the root of the score equations, or within `enough` of its quasi-likelihood."""
-        if self.stalled:
-            return self
-        fit, optimizer = self._resolved(enough), self.fitter.optimizer
+        fit, optimizer = self, self.fitter.optimizer
         if enough:
             optimizer = replace(optimizer, iterations=min(optimizer.iterations, TRIAL_ITERATIONS))
-        for _ in range(1 if enough else MOST_ROUNDS):
+        for _ in range(0 if self.stalled else 1 if enough else MOST_ROUNDS):
+            fit = fit._resolved(enough)
             tolerance = max(enough, optimizer.tolerance / 2 * max(1, fit.effective_dof / 2))
             if leftover(fit.remaining, fit.last_gain) < tolerance:
-                break
+                if fit.point.discretisation.tolerance <= max(TOLERANCE, enough):
+                    break
+                fit = fit._resolved(enough, ahead=0)
+                continue
             start = replace(fit.point, model=fit.prior.model)
             directions = start.model.directions(start.model.chosen())
             objective = QuasiLikelihood(fit.passes, start, directions, fit.variance_rows)
@@ -212,18 +221,17 @@ class Fit:
             if objective.stalled or z is objective.start:
                 return replace(fit, point=objective.best, last_gain=0.0, stalled=True)
             point = objective.evaluation(z)
-            if fit.remaining > max(FAR * point.count, 10 * enough) or point.discretisation.rate > 2:
-                point = replace(
-                    point, discretisation=replace(point.discretisation, tolerance=math.inf)
-                )
-            fit = replace(fit, point=point, last_gain=objective.last_gain)._resolved(enough)
-            if fit.point.loss == point.loss and not precision.any():
-                break  # neither the discretisation nor a prior has changed the problem
+            if fit.remaining > FAR * point.count or point.discretisation.rate > 2:
+                outdated = replace(point.discretisation, tolerance=math.inf)
+                point = replace(point, discretisation=outdated)
+            fit = replace(fit, point=point, last_gain=objective.last_gain)
         return fit
 
-    def _resolved(self, enough: float) -> Fit:
-        """With a discretisation that is fine enough, and evaluated again if that changes much."""
-        old, tolerance = self.point.discretisation, max(TOLERANCE, enough)
+    def _resolved(self, enough: float, ahead: float = LOOSE) -> Fit:
+        """With a discretisation whose error is small beside the gain that is still ahead, and
+        evaluated again if that changes much."""
+        old = self.point.discretisation
+        tolerance = max(TOLERANCE, enough, ahead * leftover(self.remaining, self.last_gain))
         if old.tolerance <= tolerance:
             return self
         new = self.point.discretisation_for(self.model, tolerance)

@@ -113,6 +113,7 @@ class Transition(Method):
             (in_time and self.period in AUTO, cycles.forcing),
             ("angles" in training.undeclared and not given.hamiltonian, cycles.periodic_states),
             (True, functools.partial(cycles.refined_periods, given=given)),
+            (True, cycles.aligned_epoch),
         ]
         return [proposer for is_open, proposer in offered if is_open]
 

@@ -21,7 +21,7 @@ MANY_WINDOWS = 60_000
 SHARE = 0.05  # of the windows, in each of two samples
 TOLERANCE = 0.04  # the share that the samples' error may add to the estimate's variance
 SLACK = 0.003  # for each row: how far the likelihood may fall on the way to the score's root
-MOST_CONFLICTS = 2
+MOST_CONFLICTS = 4
 SECANT = 3.0  # the factor within which the score's true slope is expected to be of the information
 
 
@@ -131,7 +131,8 @@ class QuasiLikelihood(Objective):
         dispersion = float(current.dispersions.max())
         slack = SLACK * point.count + 20 * dispersion
         if point.loss > self.best.loss + slack:
-            self._conflicts += integral < 0
+            if integral < 0:  # it counts double where the likelihood was falling already
+                self._conflicts += 1 if current is self.best else 2
             return math.inf
         return self._local.loss + min(integral, (point.loss - current.loss + slack) / dispersion)
 

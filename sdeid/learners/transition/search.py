@@ -145,7 +145,7 @@ class Search:
             return
         if choice.explodes:
             lower = functools.partial(_restarted, choice, of_lower_degree(fit.model))
-            yield Candidate("lower degree", EXPLOSION, lower)
+            yield Candidate("lower degree", EXPLOSION - fit.unresolved, lower)
 
         def fitted(proposal: Proposal) -> Choice:
             new, symbolic = (
@@ -164,11 +164,15 @@ class Search:
         for propose in self.proposers:
             for proposal in propose(fit, choice.specification):
                 yield Candidate(
-                    proposal.name, proposal.promise, functools.partial(fitted, proposal)
+                    proposal.name,
+                    proposal.promise - fit.unresolved,
+                    functools.partial(fitted, proposal),
                 )
         for name, promise, observation in with_fewer_errors(fit):
             simpler = StateSpaceModel(fit.model.sde, observation)
-            yield Candidate(name, promise, functools.partial(_restarted, choice, simpler))
+            yield Candidate(
+                name, promise - fit.unresolved, functools.partial(_restarted, choice, simpler)
+            )
 
     def _forms(self, choice: Choice, flexible: Any) -> Iterator[Candidate[Choice]]:
         """The flexible family, for a drift or a G that no short formula seems to fit."""

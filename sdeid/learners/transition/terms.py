@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdeid.learners.transition.fit import Fit
+from sdeid.learners.transition.fit import LOOSE, Fit
 from sdeid.learners.transition.objective import SLACK
 from sdeid.learners.transition.penalty import linear_term, parameter_penalties
 from sdeid.models.printing import labelled
@@ -18,7 +18,6 @@ from sdeid.models.terms import Terms
 from sdeid.optim.selector import Candidate, Selector
 from sdeid.optim.subsets import Subset, best_subset
 
-LOOSE = 0.1  # the share of its promise to which a candidate is solved before it is compared
 ROUGH = 0.01  # a gain for each row, beyond which the quadratic is no guide to further terms
 LOW_DEGREE = 3
 RIVAL = 3.0  # the log-likelihood within which two terms count as tied
@@ -127,7 +126,7 @@ def _with_terms(fit: Fit, subset: Tensor) -> Candidate[Fit] | None:
     before, after = (
         float(parameter_penalties(m, fit.point) @ m.chosen().to(step)) for m in (old, new)
     )
-    promise = fit.gain_from(step) - fit.remaining + before - after
+    promise = fit.gain_from(step) - fit.remaining - fit.unresolved + before - after
     changes = []
     for (terms, span), (_, labels) in zip(old.spans(), labelled(old.sde), strict=True):
         if isinstance(terms, Terms):
@@ -153,4 +152,6 @@ def _enlarged(fit: Fit) -> Candidate[Fit] | None:
         return None
     size = sum(len(f.theta) for f in functions if not f.symbolic)
     larger = model.with_functions(functions)
-    return Candidate(f"series of {size} terms", 1.0, lambda: fit.restarted(larger).solved())
+    return Candidate(
+        f"series of {size} terms", 1 - fit.unresolved, lambda: fit.restarted(larger).solved()
+    )
