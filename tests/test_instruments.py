@@ -99,20 +99,6 @@ def test_a_few_wild_values_change_nothing():
     np.testing.assert_allclose(sdeid.fit(spoilt).theta(), sdeid.fit(table).theta(), rtol=0.01)
 
 
-@pytest.mark.parametrize("problem", ["jumps", "memory", "changing"])
-def test_the_verdict_names_what_is_wrong(problem):
-    rng = np.random.default_rng(0)
-    kicks = rng.normal(size=20_000)
-    kicks = {
-        "jumps": kicks + 8 * rng.normal(size=len(kicks)) * (rng.random(len(kicks)) < 0.003),
-        "memory": kicks + 0.3 * np.roll(kicks, 5),
-        "changing": kicks * np.where(np.arange(len(kicks)) // 2500 % 3, 1, 1.3),
-    }[problem]
-    summary = sdeid.fit(autoregression(kicks), 0.1).summary
-    assert problem in summary["problems"]
-    assert summary["verdict"].startswith("The model does not fit")
-
-
 def test_a_random_walk_has_no_drift_and_says_so():
     sde = sdeid.fit(np.random.default_rng(0).normal(size=5000).cumsum(), 0.5)
     assert "cannot tell f[x] from zero" in str(sde)

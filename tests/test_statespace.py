@@ -1,0 +1,93 @@
+"""The filter, the smoother, the score and the solver's constraints, against exact results."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.optimize
+import scipy.stats
+import torch
+from helpers import recorded
+
+import sdeid
+from sdeid.data.reading import read
+from sdeid.optim.levenberg_marquardt import Constraints, factorise, newton_step
+from sdeid.statespace.discretisation import Discretisation
+from sdeid.statespace.likelihood import Likelihood
+from sdeid.statespace.smoother import smooth
+
+RATE, G, NOISE = 0.8, 1.5, 0.09
+
+
+@pytest.fixture(scope="module")
+def linear():
+    """Noisy rows of a linear process at uneven times, their covariance, and the true model."""
+    rng = np.random.default_rng(0)
+    times = rng.uniform(0.05, 0.3, 400).cumsum()
+    prior = G / 2 / RATE * np.exp(-RATE * abs(times - times[:, None]))
+    y = rng.multivariate_normal(0 * times, prior + NOISE * np.eye(len(times)))
+    table = pd.DataFrame({"t": times, "x": y})
+    model = sdeid.fit(table, drift="-k*x", diffusion="sqrt(G)", measurement_noise=0.3).state_space
+    model = model.with_theta(torch.tensor([RATE, G]).double())
+    likelihood = Likelihood.of(read(table).tracks, model)
+    # The filter begins from the data's own moments, and the exact one from the stationary law.
+    moments = {"mean": torch.zeros(1).double(), "variance": torch.tensor([prior[0, 0] + NOISE])}
+    return y, prior, model, replace(likelihood, marginals=likelihood.marginals._replace(**moments))
+
+
+def test_the_likelihood_is_the_joint_gaussian_density(linear):
+    y, prior, model, likelihood = linear
+    joint = scipy.stats.multivariate_normal(cov=prior + NOISE * np.eye(len(y))).logpdf(y)
+    first = scipy.stats.norm(scale=np.sqrt(prior[0, 0] + NOISE)).logpdf(y[0])
+    loss = likelihood.at(model, Discretisation(step=0.1)).loss
+    assert -loss - (len(y) - 1) / 2 * np.log(2 * np.pi) == pytest.approx(joint - first, abs=0.5)
+
+
+def test_the_smoother_is_the_gaussian_conditional(linear):
+    y, prior, model, likelihood = linear
+    gain = prior @ np.linalg.inv(prior + NOISE * np.eye(len(y)))
+    means, variances = smooth(likelihood, model, Discretisation(step=0.1))
+    np.testing.assert_allclose(means[0, 5:], (gain @ y)[5:], atol=2e-3)
+    np.testing.assert_allclose(variances[0, 5:], np.diag(prior - gain @ prior)[5:], rtol=1e-2)
+
+
+def test_over_short_steps_the_score_is_the_likelihoods_gradient():
+    _, table, _ = recorded("well_fine", tracks=2, points=2000, step=0.001)
+    model = sdeid.fit(table, drift="a*x - b*x**3", diffusion="s").state_space
+    likelihood, theta = Likelihood.of(read(table).tracks, model), torch.tensor([9, 3, 0.6]).double()
+
+    def at(theta):
+        return likelihood.at(model.with_theta(theta), Discretisation())
+
+    point = at(theta)
+    slopes = torch.stack(
+        [
+            point.gradients.new_tensor(at(theta + h).loss - at(theta - h).loss)
+            for h in 1e-5 * theta.diag()
+        ]
+    )
+    miss = (slopes / (2e-5 * theta) - point.gradients.sum(0)) / point.informations.sum(
+        0
+    ).diagonal().sqrt()
+    assert (
+        miss.abs().max()
+        < 0.1 * (point.gradients.sum(0) / point.informations.sum(0).diagonal().sqrt()).abs().max()
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_constrained_step_is_the_quadratic_programmes_solution(seed):
+    rng = np.random.default_rng(seed)
+    root, gradient, rows = rng.normal(size=(9, 4)), 5 * rng.normal(size=4), rng.normal(size=(30, 4))
+    least, curvature = -rng.random(30), root.T @ root
+    exact = scipy.optimize.minimize(
+        lambda x: gradient @ x + x @ curvature @ x / 2,
+        np.zeros(4),
+        constraints=scipy.optimize.LinearConstraint(rows, least),
+        tol=1e-12,
+    ).x
+    constraints = Constraints(torch.tensor(rows), torch.tensor(least))
+    step = newton_step(factorise(torch.tensor(curvature)), torch.tensor(gradient), constraints)
+    assert np.isclose(rows @ exact, least).any()
+    np.testing.assert_allclose(step, exact, atol=1e-5)

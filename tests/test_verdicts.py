@@ -1,0 +1,79 @@
+"""Each problem that a verdict can name, on a recording that has it, under a model held fixed."""
+
+import numpy as np
+import pytest
+import scipy.signal
+from helpers import system
+
+import sdeid
+from sdeid.analysis.residuals import ResidualDiagnostics
+from sdeid.analysis.verdict import Checks
+from sdeid.data.reading import read
+
+PLAIN = {"order": 1, "exposure": 0, "measurement_noise": 0, "period": False, "trend": False}
+LINEAR = PLAIN | {"drift": "-k*x", "diffusion": "s"}
+ROWS = 20_000
+
+
+def normal(seed=0):
+    return np.random.default_rng(seed).normal(size=ROWS)
+
+
+def autoregression(kicks, decay=0.9):
+    return scipy.signal.lfilter([1], [1, -decay], kicks)
+
+
+def problems(x, **keys):
+    return sdeid.fit(x, 0.1, **LINEAR | keys).summary["problems"]
+
+
+def test_the_right_model_has_no_problem_and_gives_no_warning(recwarn):
+    sde = sdeid.fit(autoregression(normal()), 0.1, **LINEAR)
+    assert str(sde).endswith("The model fits: its residuals look like steady white noise.")
+    assert not [warning for warning in recwarn if warning.category is sdeid.FitWarning]
+
+
+def test_a_wrong_drift_and_a_wrong_noise_are_each_a_wrong_form():
+    for true, part in (
+        (system("x", drift=["x - x^3"], diffusion=[0.8]), "of the drift"),
+        (system("x", drift=["-x"], diffusion=["sqrt(1 + 0.3*x^2)"]), "of G"),
+    ):
+        paths = true.simulate(np.zeros((40, 1)), 0.1 * np.arange(300), step=0.05).transpose(1, 0, 2)
+        summary = sdeid.fit(paths, 0.1, **LINEAR).summary
+        assert "form" in summary["problems"]
+        assert f"form {part}" in summary["verdict"]
+
+
+def test_many_small_jumps_are_jumps():
+    leaps = 8 * normal(1) * (np.random.default_rng(2).random(ROWS) < 0.003)
+    assert "jumps" in problems(autoregression(normal() + leaps))
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_few_huge_jumps_are_jumps(count):
+    kicks = normal()
+    kicks[3000 :: ROWS // count] += 90
+    assert "jumps" in problems(autoregression(kicks))
+
+
+def test_an_echo_is_memory():
+    assert problems(autoregression(normal() + 0.2 * np.roll(normal(), 7)))[0] == "memory"
+
+
+def test_noise_that_is_not_modelled_makes_the_fit_depend_on_the_lag():
+    assert "lag" in problems(autoregression(normal(), 0.98) + 0.5 * normal(1))
+
+
+def test_a_noise_or_a_set_point_that_moves_is_a_change():
+    assert problems(autoregression(normal() * np.linspace(1, 1.3, ROWS))) == ["changing"]
+    assert "changing" in problems(autoregression(normal() + 0.15 * (np.arange(ROWS) > 9000)))
+
+
+def test_rows_that_forget_each_other_are_coarse():
+    assert problems(normal()[:2000]) == ["coarse"]
+
+
+def test_a_fit_that_stopped_short_is_unsettled():
+    x = autoregression(normal()[:2000])
+    diagnostics = ResidualDiagnostics.of(sdeid.fit(x, 0.1).state_space, read(x, 0.1).tracks)
+    assert Checks.of(diagnostics, converged=False, seed=0).verdict().problems == ("unsettled",)
