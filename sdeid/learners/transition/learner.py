@@ -115,6 +115,7 @@ class Transition(Method):
             (in_time and self.period in AUTO, cycles.forcing),
             ("angles" in training.undeclared and given == given.plain, cycles.periodic_states),
             (True, functools.partial(cycles.refined_periods, given=given)),
+            (True, cycles.aligned_epoch),
         ]
         return [proposer for is_open, proposer in offered if is_open]
 
