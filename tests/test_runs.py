@@ -115,7 +115,7 @@ def test_every_published_loss_leads_towards_the_true_drift(sdeid_command, learne
     sizes = ["sampler.budget=64", "design.paths=8", "simulation.step=0.01"]
     # The published rates take thousands of epochs, except for spinode's.
     hurried = ["optimizer.epochs=60", "optimizer.learning_rate=0.05"]
-    sizes += ["optimizer.epochs=15"] if learner == "spinode" else hurried
+    sizes += ["optimizer.epochs=15", "optimizer.patience=null"] if learner == "spinode" else hurried
     run = sdeid_command(
         f"system={system}", f"learner={learner}", "preset=paper", "plots=false", *sizes
     )

@@ -12,7 +12,11 @@ paper:
   width: 150
   depth: 2
   epochs: 10 # a round
-  learning_rate: 0.001 # not stated
-  batch_size: 32 # not stated
+  # The paper does not state these five. They are those of SPINODE's code.
+  activation: silu
+  initialisation: xavier
+  learning_rate: 0.001
+  batch_size: 32
+  patience: 10
   method: euler
   step: 0.01

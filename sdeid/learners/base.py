@@ -138,6 +138,8 @@ class Learner(Method):
         families, optimizer, report = training.families, training.optimizer, training.report
         if isinstance(optimizer, Adam):
             model = previous or equations.new_model(families[-1], generator)
+            if not final:
+                optimizer = replace(optimizer, patience=None)
             return descend(equations, model, optimizer, generator, report)
         return match_moments(equations, families, optimizer, generator, report, previous, final)
 

@@ -1,5 +1,5 @@
-"""Other branches of a noise Hamiltonian: where ∇H vanishes along a curve, G is the same if ∇H changes
-its sign on one side. Only one branch is smooth, such as q² among q² and q |q|."""
+"""Other branches of a noise Hamiltonian. Where ∇H vanishes along a curve, G is the same if ∇H
+changes its sign on one side. Only one branch is smooth, such as q² among q² and q |q|."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,8 @@ from sdeid.models.smooth import Series
 
 DEGREES = (2, 3, 4, 6, 8)
 MOST_TERMS, MOST_POINTS = 100, 400
-CUTS, SWEEPS = 48, 15
+CUTS, SWEEPS = 200, 15
+FINEST = 4.0  # the wave number of the narrowest stripes, in deviations of the points
 SAME = 0.02  # two patterns of signs that differ on less than this share of G are one branch
 
 
@@ -31,9 +32,9 @@ def smoother_branches(
     d, box = model.structure.dimension, bounding_box(points)
     width, one = box.diff(dim=0).T[:d], points.new_ones(1)
     gradients = torch.stack(model.evaluate(points, noise=(1,))) * width
-    # A constant rotation that mixes the noises would hide the zeros of each.
-    axes = torch.linalg.svd(gradients.flatten(1), full_matrices=False).U
-    gradients = torch.einsum("km,kjn->mnj", axes, gradients)
+    # A constant rotation of the noises hides the zeros of each. It shows where G loses its rank.
+    axes, amplitudes, _ = torch.linalg.svd(gradients.permute(2, 0, 1))
+    gradients = torch.einsum("km,kjn->mnj", axes[amplitudes[:, -1].argmin()], gradients)
 
     bases = []
     for degree in DEGREES:
@@ -63,14 +64,16 @@ def smoother_branches(
 
 
 def _cuts(points: Tensor, generator: torch.Generator) -> Tensor:
-    """Signs on the two sides of random planes and spheres, (points, CUTS)."""
+    """Signs in stripes of random widths, between parallel planes or concentric spheres,
+    (points, CUTS)."""
     unit = (points - points.mean(1, keepdim=True)) / (points.std(1, keepdim=True) + 1e-300)
     features = torch.cat([unit, unit.square().mean(0, keepdim=True)])
     normals = torch.randn(len(features), CUTS, generator=generator).to(points)
     normals[-1, ::2] = 0
     heights = features.T @ normals
     through = torch.randint(len(heights), (1, CUTS), generator=generator).to(points.device)
-    return (heights - heights.gather(0, through)).sign()
+    heights = (heights - heights.gather(0, through)) / (heights.std(0) + 1e-300)
+    return (heights * torch.linspace(0.1, FINEST, CUTS).to(points)).sin().sign()
 
 
 def _imitating(

@@ -60,7 +60,7 @@ class Mismatch:
     # The covariance's error is that of spread ⊗ partner, if not of spread ⊗ spread.
     partner: Tensor | None = None
     points: Tensor | None = None  # replace the equations' own, if those correlate with the noise
-    # Each group's interval over the usual one, if they differ. All else is stated for the usual one.
+    # Each group's interval over the usual one, for which all else is stated.
     lengths: Tensor | None = None
 
 

@@ -40,8 +40,8 @@ def match_moments(
     """Fit the drift, then the noise, which shows only in what the drift leaves, and then both.
 
     Another family for the drift, another start or branch for the noise and the widest basis are
-    candidates, which the selector judges by `Checked.criterion`. A previous model is only refined, unless that
-    leaves it far from the data.
+    candidates, which the selector judges by `Checked.criterion`. A previous model is only refined,
+    unless that leaves it far from the data.
     """
     matcher = _Matcher(equations, families, optimizer, generator, report)
     current = None
@@ -200,17 +200,15 @@ class _Matcher:
 
         def propose(fit: Checked) -> Iterator[Candidate[Checked]]:
             noise, here = fit.coarse.only("noise"), None
-
-            def cost(solution: Solution) -> float:
-                misses, count = noise.misses(solution.model)[0], noise.counts[0]
-                return count * math.log(misses + 1e-300) / 2 + solution.effective_dof
-
             points = noise.points[..., noise.points.shape[2] // 2]
             for start in smoother_branches(fit.model, points, self.generator):
-                here = here or cost(solve(noise, fit.model, self.optimizer, rounds=0))
+                here = here or solve(noise, fit.model, self.optimizer, rounds=0)
                 found = solve(noise, start, self.optimizer, rounds=3)
-                found_fit = functools.partial(refined, found)
-                yield Candidate(f"noise branch {next(numbers)}", here - cost(found), found_fit)
+                # The regression favours the fit that it was made around, so a loss there is no bar.
+                ratio = noise.misses(here.model)[0] / (noise.misses(found.model)[0] + 1e-300)
+                promise = _worth(ratio, noise.counts[0]) + here.effective_dof - found.effective_dof
+                name = f"noise branch {next(numbers)}"
+                yield Candidate(name, promise, functools.partial(refined, found))
 
         return self.selector.select(current, propose)
 

@@ -108,8 +108,8 @@ class _Equations(Equations):
         partner = spread + 2 * self._p
         residuals, error = residuals * to_usual, None
         if self._half and noise.any():
-            # The weights assume Gaussian clouds. The moments of a curved one scatter more than that,
-            # as much as those of half its paths differ from them.
+            # The weights assume Gaussian clouds, and the moments of a curved one scatter more.
+            # Those of half its paths differ from them by as much as they scatter.
             error = self._half.mismatch(model).residuals - residuals
         spread = spread * to_usual**2
         return Mismatch(residuals, spread, self._paths, sampling_error=error, partner=partner)

@@ -1,7 +1,7 @@
 """The two-point motion: a pair of paths from different starts, driven by one Wiener path.
 
-Their increments have the covariance g(y) g(y′)ᵀ dt. Unlike G, that fixes g up to a constant rotation
-(Kunita, Stochastic Flows and Stochastic Differential Equations, 1990).
+Their increments have the covariance g(y) g(y′)ᵀ dt. Unlike G, that fixes g up to a constant
+rotation. The fit is the quadrature learner's, in twice as many states and on half as many starts.
 """
 
 import functools

@@ -121,7 +121,8 @@ class Network(Function):
 @dataclass(frozen=True)
 class MLP:
     """`initialisation` is `scaled` (to the data's box and size), or as published, in raw units:
-    `quadrature` (Cheng, Wang and Cao, Example 2) or `torch` (that of torch.nn.Linear)."""
+    `quadrature` (Cheng, Wang and Cao, Example 2) or `torch` (that of torch.nn.Linear). `xavier` is
+    SPINODE's: Glorot's uniform weights and no biases, on standardised inputs."""
 
     width: int = 32
     depth: int = 1
@@ -133,7 +134,7 @@ class MLP:
         require_count("model.depth", self.depth, most=8)
         if self.activation not in ACTIVATIONS:
             raise unknown("model.activation", self.activation, ACTIVATIONS)
-        if self.initialisation not in (choices := ("scaled", "quadrature", "torch")):
+        if self.initialisation not in (choices := ("scaled", "quadrature", "torch", "xavier")):
             raise unknown("model.initialisation", self.initialisation, choices)
 
     def build(
@@ -149,10 +150,15 @@ class MLP:
             if self.initialisation == "quadrature":
                 pieces.append(torch.randn(a * b, generator=generator) * math.sqrt(2 / (a * b)))
                 pieces.append(torch.randn(b, generator=generator) * math.sqrt(2 / self.width))
+            elif self.initialisation == "xavier":
+                weights = torch.nn.init.xavier_uniform_(torch.empty(b, a), generator=generator)
+                pieces += [weights.flatten(), torch.zeros(b)]
             else:
                 pieces.append((2 * torch.rand((a + 1) * b, generator=generator) - 1) / math.sqrt(a))
-        unit = torch.ones_like(box) * box.new_tensor([[-1.0], [1.0]])
         theta = torch.cat(pieces).to(box)
+        if self.initialisation == "xavier":  # a uniform variable's deviation is its half-width / √3
+            return (replace(network, box=box.mean(0).lerp(box, 3**-0.5), theta=theta),)
+        unit = torch.ones_like(box) * box.new_tensor([[-1.0], [1.0]])
         return (replace(network, box=unit, scale=torch.ones_like(scale), theta=theta),)
 
     def check(self, hamiltonian: bool) -> None:

@@ -16,9 +16,9 @@ from sdeid.sde.noise_rank import noises_are_confounded
 Z95 = 1.959964
 SHOWN_DIGITS, EXACT_DIGITS = 6, 17
 CONFOUNDED = (
-    "The data fix the drift and G, but not the noise Hamiltonians: these act in fewer directions than "
-    "their number, so a rotation of them that varies with the state fits as well. Paths that share "
-    "their noise tell them apart: see design.common_noise."
+    "The data fix the drift and G, but not the noise Hamiltonians: these act in fewer directions "
+    "than their number, so a rotation of them that varies with the state fits as well. Paths that "
+    "share their noise tell them apart: see design.common_noise."
 )
 
 

@@ -34,6 +34,11 @@ CAPTIONS = {
         "The error by round, the starts on the true drift, and the residual summed over the "
         "rounds.",
     ),
+    "moments": (
+        "Perturbed starts",
+        "The true system's mean and variance from the predicted path's start, with and without the "
+        "design's perturbation.",
+    ),
     "hamiltonians": (
         "Hamiltonians",
         "The Hamiltonians and their errors, up to a constant in each and the sign or rotation of "

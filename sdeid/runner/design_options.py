@@ -20,7 +20,7 @@ from sdeid.sde.boxes import free_variables, place, volume_points
 from sdeid.sde.noise_rank import noises_are_confounded
 from sdeid.sde.time_scale import local_rates
 
-STIFF = 4.0  # so many time scales of some point within the horizon are beyond a rule of few nodes
+STIFF = 3.0  # so many time scales of some point within the horizon are beyond a rule of few nodes
 PROBES = 1024
 
 
@@ -46,7 +46,7 @@ def with_options(
 
 
 def suited_sampler(sampler: Sampler, design: Design, system: SDE) -> Sampler:
-    """Uniform starts in rounds stay uniform, since they are the baseline of the adaptive samplers."""
+    """Uniform starts in rounds stay uniform, since they are the adaptive samplers' baseline."""
     if not design.graded or type(sampler) is not Uniform or sampler.initial or sampler.threshold:
         return sampler
     return Graded(

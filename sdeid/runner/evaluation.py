@@ -59,7 +59,7 @@ def _figures(
     findings: Findings,
     trace: Trace | None,
 ) -> Figures:
-    from sdeid.report import analyses, history
+    from sdeid.report import analyses, history, perturbation
     from sdeid.report.comparison import Comparison
 
     if record.history:
@@ -67,6 +67,10 @@ def _figures(
         yield "loss", history.loss_figure(stages, losses)
     if trace:
         yield "sampling", history.sampling_figure(subject.system, trace)
+    if deviation := config.design.get("perturbation"):
+        horizon = config.design.get("horizon") or subject.design.horizon
+        where = subject.system, subject.view.start, horizon
+        yield "moments", perturbation.moments_figure(*where, deviation, config.seed)
     models = {str(record.labels["learner"]): model}
     yield from Comparison(subject.system, models, subject.view, config.seed).figures()
     yield from analyses.figures(findings, model.structure.states)
