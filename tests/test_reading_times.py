@@ -214,6 +214,10 @@ def test_dates_over_centuries_and_with_short_years(timed, start, step, form):
     )
 
 
+def test_a_spreadsheets_serial_dates_are_pointed_out(timed):
+    assert "spreadsheet's dates" in timed(45292 + np.arange(40), "Date").notes[-1]
+
+
 def test_a_short_year_may_come_first(timed):
     with pytest.raises(SdeidError, match="the day or the year"):
         timed(pd.date_range("2024-01-01", periods=50).strftime("%y-%m-%d"))

@@ -110,6 +110,8 @@ def read_stamps(
     else:
         numbers, unit = table.numbers(column), headings.time_unit(column.heading)
     earliest = np.nanmin(numbers)
+    if headings.means(column.heading, "date.*|time ?stamp") and 1e4 < earliest < 8e4:
+        table.notes.append(f"If {column} holds a spreadsheet's dates, the time is days from 1900.")
     elapsed = (numbers - earliest).astype(float, copy=False)
     if numbers.dtype.kind == "f" and abs(earliest) > 100 * np.nanmax(elapsed):
         # An epoch's float is off in its last digits. The decimals that were written are not.
