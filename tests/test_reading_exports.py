@@ -145,6 +145,13 @@ def test_a_track_that_divides(saved, order):
     assert "Tracks divide" in notes(recording)
 
 
+def test_daughters_that_cross_are_told_apart_by_the_order_of_the_rows():
+    table = pd.DataFrame(
+        {"TRACK_ID": 4, "FRAME": np.r_[ROW, 200:N], "POSITION_X": np.r_[X, Y[200:]]}
+    )
+    assert by_id(read(table, 1)) == sorted(("4", list(x)) for x in (X[:200], X[200:], Y[200:]))
+
+
 def test_other_trackers_may_divide_too():
     table = pd.DataFrame({"cell": 1, "t": np.r_[ROW, 200:N] / 2, "x": np.r_[X, Y[200:] + 30]})
     assert read(table.sort_values("t", kind="stable")).tracks.starts == 3

@@ -84,8 +84,8 @@ def _settle_repeats(rows: Rows, roles: Roles, table: Table) -> None:
             raise _repeated(roles, place, "remove the column and give dt=.")
         split_families(rows, np.nan_to_num(points))
         table.notes.append(
-            f"Tracks divide, first at {place}. Ended each mother there and followed the daughters "
-            f"by their positions, which adds {counted(rows.first.sum() - before, 'track')}."
+            f"Tracks divide, first at {place}. Ended each mother there and followed each daughter, "
+            f"which adds {counted(rows.first.sum() - before, 'track')}."
         )
 
 

@@ -132,7 +132,11 @@ def split_families(rows: Rows, points: np.ndarray) -> None:
     for k in np.flatnonzero((branch[starts] >= 0) & ~rows.first[starts]):
         before, now = slice(starts[k - 1], starts[k]), slice(starts[k], starts[k] + sizes[k])
         distances = cdist(points[before], points[now], "sqeuclidean")
-        old, new = linear_sum_assignment(distances)
+        # A file that lists each daughter's rows together tells more than the distances do.
+        is_apart = rows.index[before, None] + 1 != rows.index[now]
+        old, new = linear_sum_assignment(
+            distances if is_apart.all(1).any() or len(is_apart) == 1 else is_apart
+        )
         mothers = np.delete(distances, new, axis=1).argmin(axis=0)
         goes_on = (old[:, None] != mothers).all(axis=1)
         branch[now][new[goes_on]] = branch[before][old[goes_on]]
