@@ -56,7 +56,7 @@ def fit(
     reading = sep, decimal, skiprows, timezone, metres
     source = Source(
         data, dt, columns or {}, layout, angles, hamiltonian, noises, periodic, *reading
-    )  # type: ignore[arg-type]
+    )
     settings = {"learner": learner, "model": model, "seed": seed, "device": device}
     parts = {"order": order, "exposure": exposure, "measurement_noise": measurement_noise}
     return api.fit(source, settings | parts | {"period": period, "trend": trend}, model_keys)

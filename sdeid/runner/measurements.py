@@ -23,7 +23,7 @@ class Source:
     columns: dict[str, Any]
     layout: str | None
     angles: Any
-    hamiltonian: bool
+    hamiltonian: Any  # whether the states are momenta and positions; `sdeid.fit` also takes H0 here
     noises: int | None
     periodic: Any
     sep: str | None = None

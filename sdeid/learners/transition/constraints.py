@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sdeid.data.tracks import Tracks
 from sdeid.models.positive import PositiveModel
+from sdeid.models.terms import Terms
 from sdeid.optim.levenberg_marquardt import Constraints
 from sdeid.statespace.likelihood import remoteness
 from sdeid.statespace.model import StateSpaceModel
@@ -61,6 +62,24 @@ def variance_rows(model: StateSpaceModel, points: Tensor) -> Tensor:
         block[:, span] = function.sensitivity(seen, (0,), points.new_ones(1))[:, 0]
         blocks.append(block)
     return torch.cat(blocks)
+
+
+def negative_rows(tracks: Tracks, model: StateSpaceModel) -> Tensor:
+    """The rows, among all, at which a variance is lowest below zero."""
+    sde, everywhere = (
+        model.pruned().sde,
+        torch.arange(len(tracks.times), device=tracks.times.device),
+    )
+    if all(isinstance(f, Terms) and set(f.library) <= {"1"} for f in sde.noise_functions):
+        return everywhere[:0]
+    points, diagonal = (
+        support(tracks, everywhere, model),
+        sde.reported_rows[len(sde.structure.unknown) :],
+    )
+    pieces = points.split(sde.chunk_points(), dim=1)
+    lowest = torch.cat([sde.kramers_moyal(piece)[diagonal].amin(0) for piece in pieces])
+    values, rows = lowest.topk(min(REMOTE_POINTS, len(lowest)), largest=False)
+    return rows[values < 0]
 
 
 def step_constraints(model: StateSpaceModel, variances: Tensor) -> Constraints:

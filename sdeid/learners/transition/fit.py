@@ -7,12 +7,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from sdeid.data.tracks import Tracks
 from sdeid.errors import Diverged
 from sdeid.learners.transition.constraints import (
     extreme_rows,
+    negative_rows,
     step_constraints,
     support,
     variance_rows,
@@ -133,7 +135,7 @@ class Fit:
 
     @property
     def unresolved(self) -> float:
-        """How far the criterion is in doubt because the solver gave up. No smaller gain can be told."""
+        """How far the criterion is in doubt because the solver gave up."""
         return self.remaining if self.stalled and not self.converged else 0.0
 
     @property
@@ -225,6 +227,18 @@ class Fit:
                 outdated = replace(point.discretisation, tolerance=math.inf)
                 point = replace(point, discretisation=outdated)
             fit = replace(fit, point=point, last_gain=objective.last_gain)
+        return fit
+
+    def positive_everywhere(self) -> Fit:
+        """The constraints hold at rows that span the data. Any other row that needs one gets it."""
+        fit, tracks = self, self.fitter.tracks
+        for _ in range(MOST_ROUNDS if len(self.variance_rows) else 0):
+            if not len(rows := negative_rows(tracks, fit.model)):
+                break
+            points = torch.cat([fit.support, support(tracks, rows, fit.model)], dim=1)
+            fit = replace(fit, support=points, variance_rows=variance_rows(fit.model, points))
+            model = fit.prior.model
+            fit = fit.moved_to(model.with_theta(model.theta() + fit.step), 0).solved()
         return fit
 
     def _resolved(self, enough: float, ahead: float = LOOSE) -> Fit:

@@ -73,6 +73,11 @@ class Search:
     selector: Selector = field(default_factory=Selector)
 
     def run(self) -> Choice:
+        choice = self._chosen()
+        fit = choice.fit.positive_everywhere()
+        return choice if fit is choice.fit else replace(choice, fit=fit)
+
+    def _chosen(self) -> Choice:
         choice = self.selector.select(self._pilot(self.given, self._sample), self._parts)
         if self._pilot_will_do:
             return self._on_all_rows(choice)
