@@ -17,7 +17,8 @@ seed: 0
 device: cpu
 plots: true
 sweep_plots: ${plots} # the comparison plots that end a sweep
-score: null # the metric for Hydra's sweepers: rmse, or held_out_score for data
+plot_formats: [] # beside PNG: pdf, svg
+score: null # the metric for Hydra's sweepers: rmse, or else the held-out error or score
 
 # Measurements of your own. A null is worked out from the data, or asked for.
 data: null # a file, or a glob
@@ -55,6 +56,8 @@ evaluation:
   escape: null # {between: [low, high], over: {input: [low, high]}, paths: 0}
   density: null # {box: {state: [low, high]}, at: {input: [values]}, ...}
   time: null # at which the analyses freeze a system that depends on t
+  long_time: null # the length of the long-time figures' runs; 0 for no such figures
+  held_out: null # how many fresh starts a simulator's model is scored on
 
 hydra:
   output_subdir: null

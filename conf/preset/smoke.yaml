@@ -7,3 +7,4 @@ design:
   paths: 16
 evaluation:
   duration: 2.0
+  long_time: 0

@@ -198,7 +198,8 @@ def _single_precision_will_do(
     sde: SDE, starts: Tensor, simulator: Simulator, times: list[float]
 ) -> bool:
     """Whether every state, and the time, moves by thousands of rounding errors in one step."""
-    assert simulator.step
+    if not simulator.step:  # a black box
+        return False
     h = min(simulator.step, times[1])
     if sde.structure.timed and h < 1e-3 * (float(starts[-1].abs().max()) + times[-1]):
         return False

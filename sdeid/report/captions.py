@@ -31,8 +31,8 @@ CAPTIONS = {
     ),
     "sampling": (
         "Sampling",
-        "The error by round, the starts on the true drift, and the residual summed over the "
-        "rounds.",
+        "The error by round, the starts on the drift, and the residual summed over the "
+        "rounds. For a simulator the drift is the model's.",
     ),
     "hamiltonians": (
         "Hamiltonians",
@@ -50,6 +50,30 @@ CAPTIONS = {
     ),
     "paths": ("Paths", "The true and the predicted path from one start, under the same noise."),
     "densities": ("Spread", "The density of a position at later times, from a cloud of starts."),
+    "energy": (
+        "Energy",
+        "The mean of the true H0 along paths from one start, with its 95% band. A path that leaves "
+        "the domain keeps the energy that it left with.",
+    ),
+    "symplectic": (
+        "Symplectic defect",
+        "How far the flow's Jacobian M is from keeping the symplectic form J. Without forces, the "
+        "true system's curve is the integrator's own error.",
+    ),
+    "poincare": (
+        "Poincaré section",
+        "Orbits without noise, from the same starts in each panel. A colour follows one orbit.",
+    ),
+    "held_out": (
+        "Held-out starts",
+        "The simulator's paths from starts that the fit never saw, at the horizon, against the "
+        "model's prediction. Bars are 95% intervals.",
+    ),
+    "snapshots": (
+        "Snapshots",
+        "Each snapshot's mean and deviation with 95% intervals, and the model's, carried on from "
+        "the first snapshot alone.",
+    ),
     "escape": (
         "Escape",
         "The probability of leaving through the lower end first, and the mean exit time.",

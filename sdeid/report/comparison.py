@@ -9,7 +9,8 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from sdeid.analysis.errors import aligned_hamiltonians
-from sdeid.report import predictions, style
+from sdeid.analysis.long_time import LongTime
+from sdeid.report import long_time, predictions, style
 from sdeid.report.view import View
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import grid
@@ -43,6 +44,10 @@ class Comparison:
                 "densities",
                 predictions.cloud_figure(self.true, self.models, self.view, self.seed),
             )
+        if (view := self.view).long_time != 0:
+            sdes = [self.true, *self.models.values()]
+            experiments = LongTime(sdes, view.start, view.long_time, view.period, self.seed)
+            yield from long_time.figures(experiments, ["true", *self.models])
 
     @property
     def _hamiltonian_models(self) -> dict[str, SDE]:

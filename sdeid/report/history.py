@@ -10,6 +10,9 @@ from sdeid.report.view import Trace
 from sdeid.sampling.situation import Situation
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import free_variables, grid, place
+from sdeid.sde.views import comparable
+
+ROUND_ERRORS = {"rmse": "RMSE", "held_out_error": "held-out error", "residual": "RMS residual"}
 
 
 def loss_figure(stages: list[str], losses: list[float]) -> Figure:
@@ -35,14 +38,15 @@ def loss_figure(stages: list[str], losses: list[float]) -> Figure:
     return figure
 
 
-def sampling_figure(true: SDE, trace: Trace) -> Figure:
+def sampling_figure(true: SDE, trace: Trace, model: SDE | None = None) -> Figure:
     """The error by round; the starts on the drift field; the cumulative residual.
 
-    The maps show the first two variables.
+    The maps show the first two variables. The drift is the model's, if one is given.
     """
     figure, ((errors, field, summed),) = style.panels(1, 3, widen=1.15)
     counts = [row["n_starts"] for row in trace.rounds]
-    for key, look in zip(("rmse", "residual"), style.looks(["RMSE", "RMS residual"]), strict=True):
+    labels = {key: label for key, label in ROUND_ERRORS.items() if key in trace.rounds[0]}
+    for key, look in zip(labels, style.looks(labels.values()), strict=True):
         errors.plot(counts, [row[key] for row in trace.rounds], marker=".", **look)
     errors.set(xlabel="starts", ylabel="error")
     style.log_axis(errors.yaxis)
@@ -57,9 +61,10 @@ def sampling_figure(true: SDE, trace: Trace) -> Figure:
         summed.set(xlabel=names[0], ylabel="cumulative residual")
         return figure
     mesh = grid(true.box[:, :2], 15)
+    true, drawn = comparable(true, model or true)
     points = true.box.mean(0)[:, None, None].repeat(1, *mesh.shape[1:])
     points[:2] = mesh
-    drift = true.ito_drift(points)
+    drift = drawn.ito_drift(points)
     field.quiver(*mesh, drift[0], drift[1] if len(drift) > 1 else 0 * drift[0], color="0.6")
     dots = field.scatter(*trace.starts[:2], c=order, s=12, clip_on=False)
     figure.colorbar(dots, ax=field, label="order picked")

@@ -17,7 +17,7 @@ from sdeid.saving import write_whole
 
 
 def write_run_report(
-    folder: Path, result: Result, figures: Iterable[tuple[str, Figure]], configuration: str
+    folder: Path, result: Result, figures: Iterable[tuple[str, Figure]], formats: list[str], configuration: str
 ) -> None:
     run, model = result.run, result.model
     title = f"{run['learner']} on {Path(run.get('data') or run['system']).name}"
@@ -35,6 +35,7 @@ def write_run_report(
         title,
         tables.metrics_table(result.summary),
         figures,
+        formats,
         equation=equation,
         verdict=verdict,
         starts=tables.starts_table(run),
@@ -49,11 +50,12 @@ def write_report(
     title: str,
     table: list[list[str]],
     figures: Iterable[tuple[str, Figure]],
+    formats: list[str],
     **parts: Any,
 ) -> None:
     """`table` begins with its header, and `parts` are the optional ones of page.html.
 
-    The figures go to plots/ as well as into report.html.
+    The figures go to plots/, as PNG and in the other `formats`, as well as into report.html.
     """
     (folder / "plots").mkdir(exist_ok=True)
     images = []
@@ -61,6 +63,8 @@ def write_report(
         for name, figure in figures:
             image = style.png(figure)
             write_whole(folder / "plots" / f"{name}.png", image)
+            for kind in formats:
+                write_whole(folder / "plots" / f"{name}.{kind}", style.vector(figure, kind))
             images.append((name, *CAPTIONS[name.split("-")[0]], base64.b64encode(image).decode()))
     source = resources.files("sdeid.report").joinpath("page.html").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True, trim_blocks=True)

@@ -43,6 +43,8 @@ SETTINGS: Any = {
     "axes.formatter.limits": (-4, 5),
     "legend.frameon": False,
     "image.cmap": "viridis",
+    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
+    "svg.hashsalt": "sdeid",  # so that the same figure gives the same file
 }
 
 
@@ -113,6 +115,13 @@ def legend(figure: Figure) -> None:
     lines = math.ceil(len(labels) / columns) * (1 + any("\n" in label for label in labels))
     figure.set_figheight(figure.get_figheight() + 0.18 * (lines - 1))  # not at the panels' cost
     figure.legend(entries.values(), labels, loc="outside upper center", ncols=columns)
+
+
+def vector(figure: Figure, kind: str) -> bytes:
+    """As PDF or SVG, after `png` has wrapped its labels."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=kind, metadata={"Date" if kind == "svg" else "CreationDate": None})
+    return buffer.getvalue()
 
 
 def png(figure: Figure) -> bytes:

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from sdeid.report.latex import tabular
 from sdeid.report.tables import number
 
 HEADLINE = (
     r"eps_h\d+|drift_error|covariance_error|rmse|\w+_rrmse|density_floor|held_out_score"
+    r"|held_out_error|held_out_covariance_error|force_error|potential_error"
     r"|n_starts|n_observations|seconds"
 )
 
@@ -43,6 +45,20 @@ class Summary:
             cells += ["; ".join(done[name].dropna().unique()) for name in judged]
             rows.append([*map(str, row[self.keys]), f"{len(done)}/{current}", *cells])
         return rows
+
+    def statistics(self) -> pd.DataFrame:
+        """The same as numbers: each metric's mean and its sample deviation, a row a setting."""
+        rows = []
+        for row, jobs in self.groups():
+            done = jobs[jobs["status"] == "finished"]
+            rows.append({**row[self.keys], "finished": len(done)})
+            for name in self.metrics:
+                rows[-1] |= {f"{name}_mean": done[name].mean(), f"{name}_sd": done[name].std()}
+        return pd.DataFrame(rows)
+
+    def latex(self) -> str:
+        first = len(self.keys) + 1
+        return tabular(self.table(), range(first, first + len(self.metrics)))
 
 
 def _natural_order(column: pd.Series) -> pd.Series:

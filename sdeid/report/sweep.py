@@ -10,6 +10,7 @@ from sdeid.report import style
 from sdeid.report.summary import Summary
 
 MAX_COLUMNS = 4
+ROUND_METRICS = ("rmse", "rrmse", "m_h", "held_out_error", "held_out_covariance_error")
 
 
 def metrics_figure(summary: Summary) -> Figure:
@@ -48,7 +49,8 @@ def rounds_figure(summary: Summary, rounds: dict[str, pd.DataFrame]) -> Figure:
 
     `rounds` holds each job's table by its folder. A job of one round is a level to compare with.
     """
-    systems, metrics = list(summary.frame["system"].unique()), ("rmse", "rrmse", "m_h")
+    systems = list(summary.frame["system"].unique())
+    metrics = [name for name in ROUND_METRICS if name in summary.frame][:3] or ["residual"]
     keys = [key for key in summary.keys if key != "system"] or ["learner"]
     labels = dict.fromkeys(summary.label(row, keys) for row, _ in summary.groups())
     looks = dict(zip(labels, style.looks(labels), strict=True))

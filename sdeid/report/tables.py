@@ -12,6 +12,8 @@ from sdeid.models.printing import Constant
 
 MEANINGS = {
     r"eps_h\d+": "mean error of the Hamiltonian over the region",
+    "force_error": "relative RMS error of the forces over the region",
+    "potential_error": "relative RMS error of the potential over the region",
     "drift_error": "relative RMS error of the drift over the domain",
     "covariance_error": "relative RMS error of G over the domain",
     "rmse": "RMS error of drift and noise together",
@@ -21,6 +23,10 @@ MEANINGS = {
     "bifurcation": "input at which the density changes shape",
     "misfit": "residuals over what noise explains; 1 is ideal",
     "held_out_score": "log density gained over a random walk, for each held-out row",
+    "held_out_error": "relative RMS error of the mean displacement from held-out starts",
+    "held_out_floor": "what sampling noise alone would give",
+    "held_out_covariance_error": "relative RMS error of the covariance from those starts",
+    "held_out_misfit": "their residuals over what noise explains; 1 is ideal",
     "residual": "estimated RMS error of drift and noise over the domain",
     "frozen_at": "time at which the equilibria, escape and densities are taken",
     "diverged": "share of the simulated paths that diverged",

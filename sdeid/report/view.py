@@ -20,6 +20,8 @@ class View:
     start: Tensor  # (variables,): of the predicted path
     duration: float
     cloud: Cloud | None
+    long_time: float | None = None  # the length of the long runs, if it is given; 0 for none
+    period: float | None = None  # of the true system's forcing
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from sdeid.analysis.assessment import Assessment
@@ -38,6 +37,7 @@ from sdeid.result.result import Reading, Result
 from sdeid.saving import write_whole
 from sdeid.sde.structure import Structure
 from sdeid.sde.walls import Wall
+from sdeid.serialising import describe, rebuild
 from sdeid.statespace.observation import MeasurementNoise, ModelError, MotionBlur, ObservationModel
 
 FORMAT_VERSION = 3  # versions 1 and 2 hold a bare model, and lack fields that have defaults
@@ -75,7 +75,7 @@ KINDS: dict[str, type] = {
 def save_model(model: Result | FittedSDE, folder: Path, name: str = MODEL_FILE) -> None:
     result = model if isinstance(model, Result) else Result(model)
     arrays: dict[str, Tensor] = {}
-    description = json.dumps(_describe(result, "result", arrays))
+    description = json.dumps(describe(result, "result", arrays, KINDS))
     metadata = {
         "format_version": str(FORMAT_VERSION),
         "model": description,
@@ -108,7 +108,7 @@ def load_model(run: str | PathLike[str], modules: Mapping[str, Any] | None = Non
             raise ValueError("its checksum does not match")
         description = json.loads(metadata["model"])
         summary = description["fields"].pop("summary", {"mapping": {}})["mapping"]
-        result = _rebuild(description, arrays)
+        result = rebuild(description, arrays, KINDS)
         result = result if version >= 3 else from_summary(result, summary)
         needs_modules = any(isinstance(f, ModuleFunction) for f in result.model.functions())
     if needs_modules or modules:
@@ -126,36 +126,6 @@ def _damage_worded(path: Path) -> Iterator[None]:
         raise SdeidError(
             f"{path} is damaged or is not an sdeid model ({error}). Restore it, or fit again."
         ) from error
-
-
-def _describe(value: Any, name: str, arrays: dict[str, Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        arrays[name] = value.detach().to("cpu", torch.float64, copy=True).contiguous()
-        return {"array": name}
-    if isinstance(value, tuple):
-        return [_describe(item, f"{name}.{i}", arrays) for i, item in enumerate(value)]
-    if isinstance(value, dict):
-        return {"mapping": value}
-    if dataclasses.is_dataclass(value):
-        kind = next(kind for kind, known in KINDS.items() if type(value) is known)
-        fields = dataclasses.fields(value)
-        names = [field.name for field in fields if field.init and field.metadata.get("saved", True)]
-        parts = {key: _describe(getattr(value, key), f"{name}.{key}", arrays) for key in names}
-        return {"kind": kind, "fields": parts}
-    return value
-
-
-def _rebuild(description: Any, arrays: dict[str, Tensor]) -> Any:
-    match description:
-        case {"array": name}:
-            return arrays[name]
-        case {"mapping": mapping}:
-            return mapping
-        case {"kind": kind, "fields": parts}:
-            return KINDS[kind](**{key: _rebuild(part, arrays) for key, part in parts.items()})
-        case list():
-            return tuple(_rebuild(item, arrays) for item in description)
-    return description
 
 
 def _digest(description: str, arrays: dict[str, Tensor]) -> str:

@@ -14,6 +14,7 @@ from sdeid.optim.adam import Adam
 from sdeid.runner.fitting import Fitting
 from sdeid.sampling.base import Sampler
 from sdeid.sde.base import SDE
+from sdeid.sde.black_box import BlackBox
 from sdeid.sde.boxes import free_variables
 from sdeid.sde.noise_rank import noises_are_confounded
 
@@ -60,6 +61,8 @@ def _options(design: Design) -> list[str]:
 
 def _obstacle(design: Design, system: SDE, fitting: Fitting, sampler: Sampler) -> str | None:
     """What the design's options need, and do not have."""
+    if isinstance(system, BlackBox):
+        return "a system of formulas"
     if not fitting.learner.uses.issuperset(_options(design)):
         return "a quadrature learner, such as gauss3"
     if isinstance(fitting.training.optimizer, Adam):

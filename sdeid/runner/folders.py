@@ -79,6 +79,7 @@ class NoteFolders(Callback):
     sweep: ClassVar[Path | None] = None
     planned: ClassVar[list[dict[str, Any]]] = []  # the jobs, until the sweep reaches its end
     created: ClassVar[Path | None] = None  # a run's or a sweep's folder, unless the user made it
+    named: ClassVar[str] = ""  # the sweep's own `model` and overrides, as text
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         folder = Path(config.hydra.run.dir)
@@ -90,6 +91,7 @@ class NoteFolders(Callback):
             # Hydra would only warn about an ordinary exception here, and carry on.
             raise SystemExit(f"Error: {folder} is in use, and not by a sweep. Name a new folder.")
         NoteFolders.created = None if folder.exists() else folder
+        NoteFolders.named = f"{config.get('model')} {config.hydra.overrides.task}"
         NoteFolders.sweep, NoteFolders.planned = folder, _planned_jobs(config)
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:

@@ -57,7 +57,7 @@ def run_job(node: DictConfig) -> float:
 
 def _loss(metrics: dict[str, Any], score: str | None) -> float:
     """Infinity if the job failed or has no such metric."""
-    name = score or ("rmse" if "rmse" in metrics else "held_out_score")
+    name = score or next(filter(metrics.__contains__, ("rmse", "held_out_error")), "held_out_score")
     if is_number(metrics.get(name)):
         return -float(metrics[name]) if name in GAINS else float(metrics[name])
     if score and metrics["status"] == "finished":

@@ -19,6 +19,7 @@ from sdeid.runner.measurements import Measurements, Source
 from sdeid.runner.modules import TorchModel
 from sdeid.runner.plan import Plan, Subject, saved_config
 from sdeid.runner.record import Record, read_metrics
+from sdeid.runner.reporting import vector_formats
 from sdeid.runner.schema import Config, component, given, merged
 from sdeid.runner.simulate import divergence_metrics, prepare_simulation
 from sdeid.runner.suggest import check_sampler, suggest
@@ -39,6 +40,7 @@ TRANSITION_KEYS = ["order", "exposure", "measurement_noise", "period", "trend"]
 def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
     """Check everything that can be checked, and return the work to do."""
     _check_keys(config, [key.split(".")[0] for key in record.labels["overrides"]])
+    vector_formats(config.plot_formats)
     model = _open_run(config, record) if config.run else None
     if config.mode == "simulate":
         return prepare_simulation(config, model, record)
@@ -46,6 +48,7 @@ def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
         return _prepare_measured(config, model, record)
     if model:
         subject = Subject.of(config.system, config.evaluation)
+        subject = subject.with_horizon(config.design.get("horizon"), model)
         return functools.partial(evaluate, config, subject, model, record, {}, None)
     return functools.partial(_train, config, Plan.simulating(config), record)
 
@@ -79,7 +82,13 @@ def _open_run(config: Config, record: Record) -> Result:
     run, typed = Path(str(config.run)), record.labels["overrides"]
     model = load_model(run, TorchModel.named_in(config.model).for_loading())
     saved = saved_config(run)
-    if typed_keys := [key for key in typed if key.split(".")[0] == "system"]:
+    typed_keys = [key for key in typed if key.split(".")[0] == "system"]
+    if saved["system"].get("simulator") is not None:
+        # Only the command may name code to run, so the saved name is dropped.
+        saved["system"]["simulator"] = config.system.get("simulator") or ""
+        naming = ("system", "system.simulator") if saved["system"]["simulator"] else ()
+        typed_keys = [key for key in typed_keys if key not in naming]
+    if typed_keys:
         raise SdeidError(f"A saved run brings its own system. Leave out {typed_keys[0]}.")
     config.system = saved["system"]
     config.evaluation = merged(given(saved.get("evaluation") or {}), config.evaluation)

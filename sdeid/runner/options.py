@@ -11,11 +11,12 @@ from sdeid.errors import SdeidError, unknown
 from sdeid.runner.conf import CONF
 from sdeid.runner.schema import SystemFile
 from sdeid.runner.validation import typed
-from sdeid.sde.system import System
+from sdeid.sde.base import SDE
+from sdeid.sde.black_box import system_of
 
 
-def open_system(source: str | PathLike[str]) -> System:
-    return System(typed(SystemFile, _read(source), "system"))
+def open_system(source: str | PathLike[str]) -> SDE:
+    return system_of(typed(SystemFile, _read(source), "system"))
 
 
 def _read(source: str | PathLike[str], beside: Path = Path()) -> dict[str, Any]:

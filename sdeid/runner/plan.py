@@ -11,7 +11,7 @@ from sdeid.analysis.escape import Escape
 from sdeid.analysis.survey import Survey
 from sdeid.data.design import Design
 from sdeid.data.observe import require_room
-from sdeid.errors import SdeidError, is_number, require_positive
+from sdeid.errors import SdeidError, is_number, require_count, require_positive
 from sdeid.optim.adam import Adam
 from sdeid.report.view import Cloud, View
 from sdeid.runner.claim import CONFIG_FILE
@@ -28,6 +28,7 @@ from sdeid.runner.schema import (
 from sdeid.runner.validation import typed
 from sdeid.sampling.base import Sampler
 from sdeid.sde.base import SDE
+from sdeid.sde.black_box import BlackBox, system_of
 from sdeid.sde.definition import read_box
 from sdeid.sde.noise_rank import noise_rank
 from sdeid.sde.simulation import Simulator
@@ -44,6 +45,11 @@ class Subject:
     view: View
     survey: Survey
     natural: bool = False  # whether that design's horizon is only the system's time scale
+    held_out: int = 0  # the starts on which a simulator's model is scored
+
+    @property
+    def has_truth(self) -> bool:
+        return not isinstance(self.system, BlackBox)
 
     @classmethod
     def around(cls, model: SDE, design: Design) -> "Subject":
@@ -54,11 +60,11 @@ class Subject:
     @classmethod
     def of(cls, file: dict[str, Any], overrides: dict[str, Any]) -> "Subject":
         definition = typed(SystemFile, file, "system")
-        system = System(definition)
+        system = system_of(definition)
         structure = system.structure
-        design = typed(
-            Design, {"horizon": _natural_horizon(system)} | definition.design, "system.design"
-        )
+        # A simulator is not called here. `with_horizon` asks it, if a run needs to.
+        usual = {"horizon": _natural_horizon(system)} if isinstance(system, System) else {}
+        design = typed(Design, usual | definition.design, "system.design")
         evaluation = typed(Evaluation, merged(definition.evaluation, overrides), "evaluation")
         ranges = evaluation.region or {}
         if not isinstance(ranges, dict):
@@ -88,8 +94,29 @@ class Subject:
         )
         survey.check(structure)
         point = system.points([start], t=system.box[0, -1] if structure.timed else None)[:, 0]
-        view = View(region, point, duration, cloud)
-        return cls(system, design, view, survey, "horizon" not in definition.design)
+        if evaluation.long_time:
+            require_positive("evaluation.long_time", evaluation.long_time)
+        if evaluation.held_out:
+            require_count("evaluation.held_out", evaluation.held_out, least=2)
+        if isinstance(system, BlackBox) and (survey.escape or survey.density or cloud):
+            raise SdeidError(
+                "evaluation.escape, density and cloud compare with a system's formulas, and a "
+                "simulator has none. Leave them out, and use sdeid.analysis on the saved model."
+            )
+        period = system.period if isinstance(system, System) else None
+        view = View(region, point, duration, cloud, evaluation.long_time, period)
+        natural = "horizon" not in definition.design
+        return cls(system, design, view, survey, natural, evaluation.held_out)
+
+    def with_horizon(self, given: float | None, model: SDE | None = None) -> "Subject":
+        """A simulator's horizon: the user's, else the time scale of its model, else its own."""
+        system = self.system
+        if not isinstance(system, BlackBox):
+            return self
+        if given is None and self.natural:
+            given = _natural_horizon(model) if model else system.natural_horizon()
+        design = _overridden(self.design, {} if given is None else {"horizon": given})
+        return replace(self, design=design, natural=False)
 
 
 @dataclass(frozen=True)
@@ -102,12 +129,18 @@ class Plan(Fitting):
     simulator: Simulator
 
     @classmethod
-    def simulating(cls, config: Config, subject: Subject | None = None) -> "Plan":
+    def simulating(
+        cls, config: Config, subject: Subject | None = None, model: SDE | None = None
+    ) -> "Plan":
+        """A `model` is simulated in the system's place."""
         subject = subject or Subject.of(config.system, config.evaluation)
         fitting = Fitting.of(config, subject.system.structure)
         learner, training, device = fitting.learner, fitting.training, fitting.device
         sampler: Sampler = component(config.sampler, "sampler")
         structure = learner.assumed(subject.system.structure)
+        if sampler.residual == "truth" and not subject.has_truth:
+            raise SdeidError("A simulator has no true residual. Use sampler.residual=data.")
+        subject = subject.with_horizon(config.design.get("horizon"), model)
 
         chosen = given(config.design | {"starts": sampler.budget})
         shared = chosen.pop("shared", False)
@@ -118,7 +151,7 @@ class Plan(Fitting):
         design = _overridden(usual if shared else learner.design(usual, structure), chosen)
         if config.mode == "train":
             learner.check(design, structure)
-            if not shared:
+            if not shared and subject.has_truth:
                 graded = subject.natural and "horizon" not in chosen
                 design = with_options(design, chosen, subject.system, graded, fitting, sampler)
         else:
@@ -128,7 +161,9 @@ class Plan(Fitting):
             raise SdeidError("This sampler needs a posterior. Use optimizer=lm, or sampler=rmas.")
         require_room(design, structure.dimension, device)
         simulator = typed(Simulator, config.simulation, "simulation")
-        if not simulator.method and subject.system.default_method == "rk4" and structure.noises:
+        if not subject.has_truth:
+            simulator = (model or subject.system).integrator(simulator.method, simulator.step)
+        elif not simulator.method and subject.system.default_method == "rk4" and structure.noises:
             # A file may go to any learner, so it gets the most faithful paths.
             method = "rk4_levy" if config.mode == "simulate" else learner.integrator
             if design.reduced and noise_rank(subject.system) < structure.dimension:
@@ -156,7 +191,7 @@ def _overridden(design: Design, chosen: dict[str, Any]) -> Design:
     return typed(Design, vars(design) | chosen, "design")
 
 
-def _natural_horizon(system: System) -> float:
+def _natural_horizon(system: SDE) -> float:
     """About the system's own time scale, so that no unit of time is assumed."""
     rate = pace(system, system.box.mean(0)[:, None])
     return float(f"{1 / rate:.0e}") if rate > 1e-50 else 1.0

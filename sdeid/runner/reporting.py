@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from sdeid.errors import unknown
 from sdeid.runner.record import Record
 from sdeid.runner.schema import Config
 
@@ -10,6 +11,16 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Figures = Iterable[tuple[str, "Figure"]]
+FORMATS = ("png", "pdf", "svg")
+
+
+def vector_formats(value: Any) -> list[str]:
+    """Those that `plot_formats` asks for. PNG is always written, since the page needs it."""
+    formats = value if isinstance(value, list) else [value] if value else []
+    for kind in formats:
+        if kind not in FORMATS:
+            raise unknown("format in plot_formats", kind, FORMATS)
+    return [kind for kind in formats if kind != "png"]
 
 
 def report(
@@ -23,4 +34,4 @@ def report(
 
         assert record.result
         result = record.completed(record.result, metrics)
-        write_run_report(record.folder, result, draw(), record.configuration)
+        write_run_report(record.folder, result, draw(), vector_formats(config.plot_formats), record.configuration)

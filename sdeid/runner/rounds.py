@@ -1,12 +1,12 @@
 """The files of a run that works in rounds, and taking that run up again after its last round."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from sdeid.analysis.errors import field_errors
 from sdeid.errors import SdeidError
 from sdeid.report.view import Trace
 from sdeid.result.storage import load_model, save_model
@@ -20,8 +20,8 @@ ROUNDS_FILE = "rounds.csv"
 
 
 class Rounds:
-    def __init__(self, record: Record, system: SDE) -> None:
-        self._record, self._system = record, system
+    def __init__(self, record: Record, system: SDE, errors: Callable[[SDE], dict[str, float]]) -> None:
+        self._record, self._system, self._errors = record, system, errors
         self._rows: list[dict[str, Any]] = []
         self._starts: list[dict[str, Any]] = []
         self._cumulative = torch.zeros(())
@@ -31,7 +31,7 @@ class Rounds:
         self._cumulative = self._cumulative + situation.residual
         residual = float(situation.residual.square().mean().sqrt())
         row = {"round": done.number, "n_starts": done.starts, "residual": residual}
-        self._rows.append(row | field_errors(self._system, situation.model))
+        self._rows.append(row | self._errors(situation.model))
         self._starts += [
             {"round": done.number, **dict(zip(variables, start, strict=True))}
             for start in done.added.T.tolist()

@@ -20,6 +20,8 @@ class Evaluation:
     escape: Any = None
     density: Any = None
     time: float | None = None
+    long_time: float | None = None
+    held_out: int = 20
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Config:
     run: str | None
     plots: bool
     sweep_plots: bool
+    plot_formats: Any
     score: str | None
     preset: str
     data: str | None

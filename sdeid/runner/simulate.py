@@ -34,7 +34,7 @@ def prepare_simulation(
         config.design = config.design | {"shared": True}
         plan = Plan.simulating(config, Subject.around(model, usual))
     else:
-        plan = Plan.simulating(config)
+        plan = Plan.simulating(config, model=model)
     design, system, sampler = plan.design, plan.subject.system, plan.sampler
     forcing = scheduled_inputs(system)
     if model and model.structure.timed and not system.structure.timed:

@@ -33,7 +33,7 @@ USUAL_BATCH = 20  # at most, unless sampler.batch says otherwise
 def check_sampler(sampler: Sampler, subject: Subject | None) -> None:
     if isinstance(sampler, FixedSampler):
         raise SdeidError("mode=suggest needs an adaptive sampler. Use variance, rmas, rad or rar.")
-    if sampler.withheld or (sampler.residual == "truth" and not subject):
+    if sampler.withheld or (sampler.residual == "truth" and not (subject and subject.has_truth)):
         raise SdeidError("With data there is no true residual. Use sampler.residual=data.")
 
 

@@ -1,5 +1,6 @@
 """A sweep's summary, built from its jobs' files so that it survives failures and interruptions."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,10 +12,12 @@ from sdeid.report.tables import print_table
 from sdeid.result.storage import MODEL_FILE, load_model
 from sdeid.runner.fingerprints import fingerprint
 from sdeid.runner.folders import NoteFolders
+from sdeid.runner.modules import TorchModel, targets
 from sdeid.runner.plan import Subject, saved_config
 from sdeid.runner.record import METRICS_FILE, read_metrics
+from sdeid.runner.reporting import vector_formats
 from sdeid.runner.rounds import ROUNDS_FILE
-from sdeid.saving import write_table
+from sdeid.saving import write_table, write_whole
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,7 +29,7 @@ OUTDATED = "outdated"
 
 
 def summarise(folder: Path) -> int:
-    """Write summary.csv, the table and the plots. Return the number of unfinished jobs."""
+    """Write summary.csv, the tables and the plots. Return the number of unfinished jobs."""
     jobs = [
         read_metrics(path.parent) | {"folder": path.parent.name}
         for path in sorted(folder.glob(f"*/{METRICS_FILE}"))
@@ -43,16 +46,20 @@ def summarise(folder: Path) -> int:
     varied = [key for key in labels if key in frame and frame[key].nunique(dropna=False) > 1]
     summary = Summary(frame, varied or ["learner"])
     write_table(summary.frame, folder / "summary.csv")
+    write_table(summary.statistics(), folder / "table.csv")
+    write_whole(folder / "table.tex", summary.latex())
     print_table(summary.table())
     if waiting := (frame["status"] == NOT_STARTED).sum():
         print(f"{waiting} job(s) never started.")
 
     finished = summary.frame[summary.frame["status"] == "finished"]
     finished = finished[[(folder / name / MODEL_FILE).exists() for name in finished["folder"]]]
-    if len(finished) and saved_config(folder / finished["folder"].iloc[0]).get("sweep_plots"):
+    configs = [saved_config(folder / name) for name in finished["folder"]]
+    if configs and configs[0].get("sweep_plots"):
         from sdeid.report.page import write_report
 
-        write_report(folder, "Sweep", summary.table(), _figures(folder, summary, finished))
+        formats = sorted({kind for c in configs for kind in vector_formats(c.get("plot_formats"))})
+        write_report(folder, "Sweep", summary.table(), _figures(folder, summary, finished), formats)
     print(folder.resolve())
     return int((~frame["status"].isin(["finished", OUTDATED])).sum())
 
@@ -95,6 +102,12 @@ def _row(metrics: dict[str, Any]) -> dict[str, Any]:
     return blank | figures | {"seconds": seconds, "folder": folder}
 
 
+def _may_build(model: dict[str, Any]) -> bool:
+    """Whether this command itself names every module in a job's saved configuration."""
+    needed = targets([*TorchModel.named_in(model).specifications.values()])
+    return set(needed) <= set(re.findall(r"[\w.]+", NoteFolders.named))
+
+
 def _figures(
     folder: Path, summary: Summary, finished: pd.DataFrame
 ) -> Iterator[tuple[str, "Figure"]]:
@@ -111,7 +124,8 @@ def _figures(
     firsts = finished.drop_duplicates(summary.keys)
     configs = {index: saved_config(folder / name) for index, name in firsts["folder"].items()}
     for index, config in configs.items():
-        if not config["system"] or config.get("data"):
+        has_truth = config["system"] and config["system"].get("simulator") is None
+        if not has_truth or config.get("data") or not _may_build(config["model"]):
             continue
         truth = config["system"], config["evaluation"], config["design"].get("horizon")
         groups.setdefault(repr(truth), []).append(index)
@@ -119,8 +133,10 @@ def _figures(
         rows, config = firsts.loc[indices[:MAX_OVERLAID]], configs[indices[0]]
         differing = [key for key in summary.keys if rows[key].nunique(dropna=False) > 1]
         models = {
-            summary.label(row, differing or ["learner"]): load_model(folder / row["folder"])
-            for _, row in rows.iterrows()
+            summary.label(row, differing or ["learner"]): load_model(
+                folder / row["folder"], TorchModel.named_in(configs[index]["model"]).for_loading()
+            )
+            for index, row in rows.iterrows()
         }
         subject = Subject.of(config["system"], config["evaluation"])
         shared = summary.label(rows.iloc[0], [key for key in summary.keys if key not in differing])

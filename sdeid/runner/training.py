@@ -1,19 +1,24 @@
 """Drive the sampling loop against a simulated system, and save each round."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor
 
+from sdeid.analysis.errors import field_errors
 from sdeid.data.observe import Data, observe, share_diverged
 from sdeid.learners.equations import Progress
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.modules import Modules
 from sdeid.report.view import Trace
+from sdeid.runner.black_box import Judge, observe_once
 from sdeid.runner.plan import Plan
 from sdeid.runner.record import Record
 from sdeid.runner.rounds import Rounds
 from sdeid.runner.schema import Config
 from sdeid.sampling.loop import Round, sample_and_fit
+from sdeid.sde.base import SDE
 from sdeid.sde.boxes import free_variables
 from sdeid.sde.simulation import require_survivors
 
@@ -28,8 +33,10 @@ def train(config: Config, plan: Plan, record: Record) -> tuple[Round, Trace | No
 
     def simulate(starts: Tensor, number: int) -> Data:
         with record.stage("simulate"):
-            seed = (config.seed, number)
-            return observe(system, starts.to(plan.device), plan.design, plan.simulator, seed)
+            starts, seed = starts.to(plan.device), (config.seed, number)
+            if plan.subject.has_truth:
+                return observe(system, starts, plan.design, plan.simulator, seed)
+            return observe_once(system, starts, plan.design, seed, record.folder, f"{number:03}")
 
     def fit(data: Data, previous: FittedSDE | None, final: bool) -> Progress:
         require_survivors(share_diverged(data))
@@ -39,7 +46,11 @@ def train(config: Config, plan: Plan, record: Record) -> tuple[Round, Trace | No
             )
 
     truth = system if sampler.residual == "truth" else None
-    rounds = Rounds(record, system)
+    errors: Callable[[SDE], dict[str, float]] = functools.partial(field_errors, system)
+    if not plan.subject.has_truth:
+        with record.stage("simulate"):
+            errors = Judge(config, plan.subject, record.folder).errors
+    rounds = Rounds(record, system, errors)
     family = training.families[0]
     resume = rounds.resume(plan.device, family.modules if isinstance(family, Modules) else {})
     loop = sample_and_fit(

@@ -75,13 +75,17 @@ class SDE(Dynamics):
                 return self._conditions(inputs.at(row, t), t, points.T).T[:, part, None]
 
             varies = inputs.varies or self.schedule
-            simulator = Simulator(method, step)
+            simulator = self.integrator(method, step)
             states = simulator.run(self, points, clock, seed, forcing if varies else None)
             if share := float(states[-1, 0].isnan().double().mean()):
                 warnings.warn(divergence_warning(share), RuntimeWarning, stacklevel=4)
             return states
 
         return self._at(x0, inputs.at(0, clock[0]), paths, clock[0], axis=1)
+
+    def integrator(self, method: str | None, step: float | None) -> Simulator:
+        """What makes its paths."""
+        return Simulator(method, step)
 
     # The names below are the interface that torchsde.sdeint expects.
     sde_type = "ito"

@@ -43,6 +43,8 @@ class Definition:
     angles: list[str] = field(default_factory=list)
     periodic: dict[str, float] = field(default_factory=dict)
     time_unit: str = ""
+    simulator: str | None = None  # in place of the formulas
+    noises: int | None = None  # of a simulator
 
     @property
     def names(self) -> list[str]:

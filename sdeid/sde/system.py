@@ -23,6 +23,7 @@ from sdeid.sde.definition import (
     read_walls,
 )
 from sdeid.sde.matrices import clipped_cholesky
+from sdeid.sde.periodicity import common_period
 from sdeid.sde.program import STEP, Program
 from sdeid.sde.structure import TIME, Structure
 
@@ -37,6 +38,8 @@ class System(SDE):
 
     def __init__(self, definition: Definition) -> None:
         check_names(definition)
+        if definition.noises is not None:
+            raise SdeidError("system.noises is for a simulator. Formulas show it, so leave it out.")
         states = tuple(definition.states)
         timed = definition.timed
         variables = (*states, *definition.inputs, *([TIME] if timed else []))
@@ -98,6 +101,12 @@ class System(SDE):
     @property
     def schedule(self) -> Mapping[str, Callable[[Tensor], Tensor]]:
         return self._schedule
+
+    @property
+    def period(self) -> float | None:
+        """Of the forcing, if the formulas are periodic in time."""
+        parts = [*self._drifts[True], *self._g]
+        return common_period(parts, self._symbols[-1]) if self.structure.timed else None
 
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
         f, g = self._fields(points, ito=True)
