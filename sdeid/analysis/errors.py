@@ -1,5 +1,7 @@
 """How far a fitted SDE is from the true one."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -52,12 +54,35 @@ def hamiltonian_errors(true: SDE, fitted: SDE, region: Tensor) -> dict[str, floa
     return {f"eps_h{k}": error for k, error in enumerate((learnt - truth).abs().mean(1).tolist())}
 
 
+def structure_errors(true: SDE, fitted: SDE, region: Tensor) -> dict[str, float]:
+    """Of the Hamiltonians, the forces and the potential, where both SDEs have them. Those of the
+    last two are relative RMS errors over the region, and a potential's constant is left out."""
+    both = true.structure, fitted.structure
+    errors = hamiltonian_errors(true, fitted, region) if all(s.hamiltonian for s in both) else {}
+    true, fitted = comparable(true, fitted)
+    points, d = volume_points(completed(region, true.box)), true.structure.dimension
+    if all(structure.forces for structure in both):
+        width = true.box.diff(dim=0).T[: d // 2]
+        truth, learnt = (sde.force_field(points) / width for sde in (true, fitted))
+        errors["force_error"] = float((learnt - truth).norm() / truth.norm())
+    if all(structure.gradient for structure in both):
+        # The constant may depend on the inputs and the time, so it is taken out at each of those.
+        rest = points[d:, :16, None].expand(-1, -1, 256)
+        points = torch.cat([points[:d].unflatten(1, (16, 256)), rest])
+        truth, learnt = (sde.potential_field(points) for sde in (true, fitted))
+        errors["potential_error"] = float(
+            ((learnt - truth).var(1).sum() / truth.var(1).sum()).sqrt()
+        )
+    return errors
+
+
 def field_errors(true: SDE, fitted: SDE) -> dict[str, float]:
     """Errors of the Itô drift f and the noise amplitudes hⱼ = √Gⱼⱼ over the system's domain.
 
     They are taken on the 40 × 40 grid of the few-shot paper, whose Eqs. 14, 15 and 22 give `rmse`,
     `rrmse` and `m_h`. Beyond two variables a Sobol set replaces the grid. If the domain has no
     range of times, they are taken over the times that the data covered.
+    The relative errors measure each state by its range in the domain, so they are free of units.
     """
     true, fitted = comparable(true, fitted)
     points = (
@@ -67,17 +92,21 @@ def field_errors(true: SDE, fitted: SDE) -> dict[str, float]:
     h = g.norm(dim=1)
     drift, noise = fitted_f - f, fitted_g.norm(dim=1) - h
 
-    def relative(error: Tensor, truth: Tensor) -> float:
-        return float(error.norm() / truth.norm())
+    width = true.box.diff(dim=0).T[: len(f)]
+
+    def relative(error: Tensor, truth: Tensor, unit: Tensor = width) -> float:
+        return float((error / unit).norm() / (truth / unit).norm())
 
     errors = {
         "rmse": float((drift.square() + noise.square()).mean().sqrt()),
-        "rrmse": relative(torch.cat([drift, noise]), torch.cat([f, h])),
+        "rrmse": relative(drift, f),
         "drift_rmse": float(drift.square().mean().sqrt()),
         "drift_error": relative(drift, f),
     }
     if true.structure.noises:
+        errors["rrmse"] = math.hypot(relative(drift, f), relative(noise, h)) / math.sqrt(2)
         errors["diffusion_rmse"] = float(noise.square().mean().sqrt())
-        errors["covariance_error"] = relative(outer(fitted_g) - outer(g), outer(g))
+        change = outer(fitted_g) - outer(g)
+        errors["covariance_error"] = relative(change, outer(g), width[:, None] * width)
         errors["m_h"] = float(noise.norm(dim=0).max())
     return errors

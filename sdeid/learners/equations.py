@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from sdeid.learners.estimate import Estimate
 from sdeid.models.build import basis_box, bounding_box, build_model
 from sdeid.models.fitted import FittedSDE, Part
 from sdeid.models.function import Family
+from sdeid.optim.selector import Trial
 from sdeid.sde.boxes import contains
 from sdeid.sde.structure import Structure
 
@@ -37,6 +38,14 @@ class Progress(NamedTuple):
     misfit: float | None = None  # the residuals' size over what noise explains; 1 is ideal
     residuals: Residuals | None = None  # of a finished fit
     estimate: Estimate | None = None  # of a finished likelihood fit
+    criterion: float | None = None  # of a finished fit of moment equations,
+    trials: tuple[Trial, ...] = ()  # and the candidates that it tried
+
+    def metrics(self) -> dict[str, Any]:
+        if self.criterion is None:
+            return {"loss": self.loss}
+        candidates = [asdict(trial) for trial in self.trials]
+        return {"loss": self.loss, "criterion": self.criterion, "candidates": candidates}
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,8 @@ class Mismatch:
     # The covariance's error is that of spread ⊗ partner, if not of spread ⊗ spread.
     partner: Tensor | None = None
     points: Tensor | None = None  # replace the equations' own, if those correlate with the noise
+    # Each group's interval over the usual one, if they differ. All else is stated for the usual one.
+    lengths: Tensor | None = None
 
 
 class Equations(ABC):
@@ -79,6 +90,10 @@ class Equations(ABC):
     @abstractmethod
     def sizes(self) -> tuple[Tensor, Tensor]:
         """The typical mean and standard deviation of each state's increment."""
+
+    def of_pairs(self) -> Equations | None:
+        """The equations of the two-point motion, if pairs of starts share their noise."""
+        return None
 
     def for_descent(self, model: FittedSDE) -> FittedSDE:
         """The model as the published loss needs it."""
@@ -113,7 +128,8 @@ class Equations(ABC):
         """An earlier model to go on from, unless the data have outgrown its basis."""
         if model is None:
             return None
-        if not all(contains(f.box, self.box.T).all() for f in model.functions() if f.linear):
+        boxes = [function.box for function in model.functions() if function.linear]
+        if not all(contains(box, self.box.T[: box.shape[1]]).all() for box in boxes):
             return None
         return replace(model, box=self.box.cpu())
 

@@ -17,7 +17,10 @@ Orders = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class Function(ABC):
-    """A function of the points, with its parameters. Fitting makes changed copies."""
+    """A function of the points, with its parameters. Fitting makes changed copies.
+
+    It does not depend on any last variables, such as the time, that its box lacks.
+    """
 
     states: int  # derivatives are taken in the first so many variables
     box: Tensor  # (2, variables): mapped to [−1, 1], so that units do not matter
@@ -27,6 +30,7 @@ class Function(ABC):
 
     linear: ClassVar[bool] = False  # in theta
     symbolic: ClassVar[bool] = False  # as a formula, which holds beyond the box too
+    gives_factor: ClassVar[bool] = False  # as the noise: a triangular L, not G = L Lᵀ itself
 
     @property
     def full(self) -> bool:
@@ -71,6 +75,10 @@ class Function(ABC):
         """
         return self.theta.new_zeros(len(self.theta), 0), self.settings
 
+    def zeroed(self) -> Self:
+        """A copy whose outputs are zero, until it is fitted or `randomised`."""
+        return replace(self, theta=torch.zeros_like(self.theta))
+
     def randomised(self, generator: torch.Generator) -> Self:
         """A fresh starting point, with outputs of about `scale`, if the family has random ones."""
         return self
@@ -93,6 +101,7 @@ class Function(ABC):
             miss = values - function.derivatives(points, orders).T
             # Each row in its own units: the size of its response to the parameters.
             unit = rows.square().sum(2).mean(0).sqrt()
+            unit = unit.where(unit > 0, torch.inf)  # a row may have no parameters
             rows, miss = (rows / unit[:, None]).flatten(0, 1), (miss / unit).flatten()
             step = torch.linalg.solve(rows.T @ rows + torch.diag(1e-4 * precision), rows.T @ miss)
             function = replace(function, theta=function.theta + step)
@@ -128,7 +137,7 @@ class Function(ABC):
     def normalise(self, points: Tensor) -> Tensor:
         """Flatten points to (variables, n), with the box mapped to [−1, 1]."""
         offset, factor = self._to_unit
-        return torch.addcmul(offset, points.flatten(1), factor)
+        return torch.addcmul(offset, points[: len(offset)].flatten(1), factor)
 
 
 class Family(Protocol):

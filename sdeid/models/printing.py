@@ -11,9 +11,15 @@ from sdeid.models.formula import Formula
 from sdeid.models.function import Function
 from sdeid.models.terms import Terms
 from sdeid.sde import formulas
+from sdeid.sde.noise_rank import noises_are_confounded
 
 Z95 = 1.959964
 SHOWN_DIGITS, EXACT_DIGITS = 6, 17
+CONFOUNDED = (
+    "The data fix the drift and G, but not the noise Hamiltonians: these act in fewer directions than "
+    "their number, so a rotation of them that varies with the state fits as well. Paths that share "
+    "their noise tell them apart: see design.common_noise."
+)
 
 
 class Constant(NamedTuple):
@@ -36,7 +42,10 @@ class Constant(NamedTuple):
 
 def convention(model: FittedSDE) -> str:
     if model.structure.hamiltonian:
-        return "Stratonovich: dp = −∂H0/∂q dt − Σ ∂Hk/∂q ∘ dWk, dq = ∂H0/∂p dt + Σ ∂Hk/∂p ∘ dWk"
+        force = "(F − ∂H0/∂q)" if model.structure.forces else "−∂H0/∂q"
+        return f"Stratonovich: dp = {force} dt − Σ ∂Hk/∂q ∘ dWk, dq = ∂H0/∂p dt + Σ ∂Hk/∂p ∘ dWk"
+    if model.structure.gradient:
+        return "Itô: the states change by −∇U dt + g dW, and G = g gᵀ"
     return "Itô: each state changes by f dt + g dW, and G = g gᵀ"
 
 
@@ -53,7 +62,10 @@ def constants(model: FittedSDE) -> list[Constant]:
         return []
     errors = model.posterior.diagonal().sqrt().split([len(f.theta) for f in model.functions()])
     found: dict[object, Constant] = {}
+    arbitrary = _arbitrary(model)
     for (function, labels), some in zip(labelled(model), errors, strict=True):
+        if function in arbitrary:
+            continue
         names = getattr(function, "library", None) or getattr(function, "constants", ())
         for name, value, error in zip(names, function.theta.tolist(), some.tolist(), strict=False):
             own = isinstance(function, Formula)  # a name shared by two formulas is one constant
@@ -71,7 +83,14 @@ def remarks(model: FittedSDE) -> list[str]:
             notes.append(f"The data cannot tell {label} from zero.")
     if open_names := [_named(c, model) for c in constants(model) if not c.determined]:
         notes.append(f"The data do not determine {', '.join(open_names)}: zero fits too.")
-    return notes
+    return [*notes, CONFOUNDED] if _arbitrary(model) else notes
+
+
+def _arbitrary(model: FittedSDE) -> list[Function]:
+    """The noise Hamiltonians whose terms are one choice of many, and so have no intervals.
+    A user's own formulas make that choice themselves."""
+    chosen: list[Function] = [f for f in model.noise_functions if isinstance(f, Terms)]
+    return chosen if chosen and noises_are_confounded(model) else []
 
 
 def formula_lines(model: FittedSDE) -> list[str]:
@@ -91,9 +110,12 @@ def definition(model: FittedSDE) -> dict[str, Any] | None:
     states, noise = structure.states, model.noise_functions
     keys: dict[str, Any] = {"states": list(states), "inputs": dict(structure.inputs)}
     if structure.hamiltonian:
-        keys["hamiltonian"], *keys["noise_hamiltonians"] = exact.values()
+        energies = [exact[f"H{k}"] for k in range(1 + len(noise))]
+        keys["hamiltonian"], *keys["noise_hamiltonians"] = energies
+        keys["forces"] = {p: exact[f"F[{p}]"] for p in states if f"F[{p}]" in exact}
     else:
-        keys["drift"] = {x: exact[f"f[{x}]"] for x in states}
+        keys["potential"] = exact.get("U")
+        keys["drift"] = {x: exact[f"f[{x}]"] for x in states if not structure.gradient}
         free = [states[j] for j in structure.unknown]
         if noise and isinstance(noise[0], Formula):
             columns = range(1, noise[0].noises + 1)
@@ -123,10 +145,11 @@ def _named(constant: Constant, model: FittedSDE) -> str:
 def labelled(model: FittedSDE) -> Iterator[tuple[Function, list[str]]]:
     """Each function, with the left-hand side of each formula in it."""
     free = [model.structure.states[j] for j in model.structure.unknown]
-    labels = [f"f[{x}]" for x in free]
+    labels = ["U"] if model.structure.gradient else [f"f[{x}]" for x in free]
     labels += [f"G[{x},{y}]" for j, x in enumerate(free) for y in free[: j + 1]]
     if model.structure.hamiltonian:
-        labels = [f"H{k}" for k in range(len(model.functions()))]
+        forces = [f"F[{p}]" for p in free[: len(free) // 2] if model.structure.forces]
+        labels = ["H0", *forces, *(f"H{k + 1}" for k in range(len(model.noise_functions)))]
     for function in model.functions():
         own, labels = labels[: len(function.scale)], labels[len(function.scale) :]
         if isinstance(function, Formula) and (noises := function.noises):

@@ -1,15 +1,16 @@
 """Save and load models as one safetensors file: arrays, and a JSON description. No pickle."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from sdeid.analysis.assessment import Assessment
@@ -19,12 +20,16 @@ from sdeid.errors import SdeidError
 from sdeid.learners.estimate import Estimate
 from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE
+from sdeid.models.forced import ForcedModel
 from sdeid.models.formula import Formula
 from sdeid.models.hamiltonian import HamiltonianModel
 from sdeid.models.midpoint import MidpointModel
 from sdeid.models.mlp import Network
+from sdeid.models.module import ModuleFunction
+from sdeid.models.modules import with_modules
 from sdeid.models.positive import PositiveModel
 from sdeid.models.smooth import Series
+from sdeid.models.stepped import Stepped
 from sdeid.models.terms import Terms
 from sdeid.optim.selector import Trial
 from sdeid.result.migration import from_summary
@@ -32,6 +37,7 @@ from sdeid.result.result import Reading, Result
 from sdeid.saving import write_whole
 from sdeid.sde.structure import Structure
 from sdeid.sde.walls import Wall
+from sdeid.serialising import describe, rebuild
 from sdeid.statespace.observation import MeasurementNoise, ModelError, MotionBlur, ObservationModel
 
 FORMAT_VERSION = 3  # versions 1 and 2 hold a bare model, and lack fields that have defaults
@@ -42,11 +48,14 @@ KINDS: dict[str, type] = {
     "structure": Structure,
     "wall": Wall,
     "hamiltonian": HamiltonianModel,
+    "forced": ForcedModel,
     "midpoint": MidpointModel,
     "fields": FieldModel,
     "positive": PositiveModel,
     "series": Series,
+    "stepped": Stepped,
     "network": Network,
+    "module": ModuleFunction,
     "terms": Terms,
     "formula": Formula,
     "result": Result,
@@ -66,7 +75,7 @@ KINDS: dict[str, type] = {
 def save_model(model: Result | FittedSDE, folder: Path, name: str = MODEL_FILE) -> None:
     result = model if isinstance(model, Result) else Result(model)
     arrays: dict[str, Tensor] = {}
-    description = json.dumps(_describe(result, "result", arrays))
+    description = json.dumps(describe(result, "result", arrays, KINDS))
     metadata = {
         "format_version": str(FORMAT_VERSION),
         "model": description,
@@ -75,7 +84,8 @@ def save_model(model: Result | FittedSDE, folder: Path, name: str = MODEL_FILE) 
     write_whole(folder / name, safetensors.torch.save(arrays, metadata))
 
 
-def load_model(run: str | PathLike[str]) -> Result:
+def load_model(run: str | PathLike[str], modules: Mapping[str, Any] | None = None) -> Result:
+    """`modules` are the caller's own modules or classes, by role, for a model that has any."""
     path = Path(run).expanduser()
     path = path / MODEL_FILE if path.is_dir() else path
     if not path.is_file():
@@ -83,57 +93,39 @@ def load_model(run: str | PathLike[str]) -> Result:
             f"There is no saved model at {path}. Give the folder of a run that fitted one, "
             "such as outputs/<date>/<time>-<suffix>."
         )
-    try:
+    with _damage_worded(path):
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata()
             arrays = {name: file.get_tensor(name).clone() for name in list(file.keys())}
         version = int(metadata["format_version"])
-        if version <= FORMAT_VERSION:
-            if metadata["sha256"] != _digest(metadata["model"], arrays):
-                raise ValueError("its checksum does not match")
-            description = json.loads(metadata["model"])
-            summary = description["fields"].pop("summary", {"mapping": {}})["mapping"]
-            result = _rebuild(description, arrays)
-            result = result if version >= 3 else from_summary(result, summary)
-            result.model.ito_drift(result.box.T)  # shapes that do not fit fail
-            return result
+    if version > FORMAT_VERSION:
+        raise SdeidError(
+            f"{path} has format version {version}, and this sdeid reads up to {FORMAT_VERSION}. "
+            "Upgrade sdeid."
+        )
+    with _damage_worded(path):
+        if metadata["sha256"] != _digest(metadata["model"], arrays):
+            raise ValueError("its checksum does not match")
+        description = json.loads(metadata["model"])
+        summary = description["fields"].pop("summary", {"mapping": {}})["mapping"]
+        result = rebuild(description, arrays, KINDS)
+        result = result if version >= 3 else from_summary(result, summary)
+        needs_modules = any(isinstance(f, ModuleFunction) for f in result.model.functions())
+    if needs_modules or modules:
+        result = dataclasses.replace(result, model=with_modules(result.model, modules or {}))
+    with _damage_worded(path):
+        result.model.ito_drift(result.box.T)  # shapes that do not fit fail
+    return result
+
+
+@contextlib.contextmanager
+def _damage_worded(path: Path) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         raise SdeidError(
             f"{path} is damaged or is not an sdeid model ({error}). Restore it, or fit again."
         ) from error
-    raise SdeidError(
-        f"{path} has format version {version}, and this sdeid reads up to {FORMAT_VERSION}. "
-        "Upgrade sdeid."
-    )
-
-
-def _describe(value: Any, name: str, arrays: dict[str, Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        arrays[name] = value.detach().to("cpu", torch.float64, copy=True).contiguous()
-        return {"array": name}
-    if isinstance(value, tuple):
-        return [_describe(item, f"{name}.{i}", arrays) for i, item in enumerate(value)]
-    if isinstance(value, dict):
-        return {"mapping": value}
-    if dataclasses.is_dataclass(value):
-        kind = next(kind for kind, known in KINDS.items() if type(value) is known)
-        names = [field.name for field in dataclasses.fields(value) if field.init]
-        parts = {key: _describe(getattr(value, key), f"{name}.{key}", arrays) for key in names}
-        return {"kind": kind, "fields": parts}
-    return value
-
-
-def _rebuild(description: Any, arrays: dict[str, Tensor]) -> Any:
-    match description:
-        case {"array": name}:
-            return arrays[name]
-        case {"mapping": mapping}:
-            return mapping
-        case {"kind": kind, "fields": parts}:
-            return KINDS[kind](**{key: _rebuild(part, arrays) for key, part in parts.items()})
-        case list():
-            return tuple(_rebuild(item, arrays) for item in description)
-    return description
 
 
 def _digest(description: str, arrays: dict[str, Tensor]) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from sdeid.analysis.errors import field_errors, hamiltonian_errors
+from sdeid.analysis.errors import field_errors, structure_errors
 from sdeid.result.result import Result
 from sdeid.runner.assessing import assessed, reading_of, result_of
 from sdeid.runner.export import export_equations
@@ -26,7 +26,7 @@ def identify(
         fit = fit_measurements(replace(fitting, training=training), data)
         record.model = result = result_of(fit, data)
         record.save()
-    return appraise(config, result, data, subject, record, {"loss": fit.loss})
+    return appraise(config, result, data, subject, record, fit.metrics())
 
 
 def appraise(
@@ -41,10 +41,9 @@ def appraise(
     with record.stage("evaluate"):
         model = result.model
         export_equations(model, record.folder)
-        if subject and subject.system.structure.states == model.structure.states:
+        if subject and subject.has_truth and subject.system.structure.states == model.structure.states:
             metrics = metrics | field_errors(subject.system, model)
-            if model.structure.hamiltonian:
-                metrics |= hamiltonian_errors(subject.system, model, subject.view.region)
+            metrics |= structure_errors(subject.system, model, subject.view.region)
         unseen = config.mode == "evaluate" and "data" in record.labels["overrides"]
         result = replace(result, reading=reading_of(data))
         record.result, diagnostics, checks = assessed(result, data, config.seed, unseen)

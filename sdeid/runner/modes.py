@@ -8,18 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from sdeid.errors import SdeidError, unknown
+from sdeid.models.printing import CONFOUNDED
 from sdeid.result.result import Result
 from sdeid.result.storage import load_model
+from sdeid.runner.design_options import design_metrics
 from sdeid.runner.evaluation import evaluate
 from sdeid.runner.fitting import Fitting
 from sdeid.runner.identify import appraise, identify
 from sdeid.runner.measurements import Measurements, Source
+from sdeid.runner.modules import TorchModel
 from sdeid.runner.plan import Plan, Subject, saved_config
 from sdeid.runner.record import Record, read_metrics
+from sdeid.runner.reporting import vector_formats
 from sdeid.runner.schema import Config, component, given, merged
 from sdeid.runner.simulate import divergence_metrics, prepare_simulation
 from sdeid.runner.suggest import check_sampler, suggest
 from sdeid.runner.training import train
+from sdeid.sde.boxes import place
+from sdeid.sde.noise_rank import noises_are_confounded
 from sdeid.sde.structure import Structure
 
 log = logging.getLogger(__name__)
@@ -34,6 +40,7 @@ TRANSITION_KEYS = ["order", "exposure", "measurement_noise", "period", "trend"]
 def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
     """Check everything that can be checked, and return the work to do."""
     _check_keys(config, [key.split(".")[0] for key in record.labels["overrides"]])
+    vector_formats(config.plot_formats)
     model = _open_run(config, record) if config.run else None
     if config.mode == "simulate":
         return prepare_simulation(config, model, record)
@@ -41,6 +48,7 @@ def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
         return _prepare_measured(config, model, record)
     if model:
         subject = Subject.of(config.system, config.evaluation)
+        subject = subject.with_horizon(config.design.get("horizon"), model)
         return functools.partial(evaluate, config, subject, model, record, {}, None)
     return functools.partial(_train, config, Plan.simulating(config), record)
 
@@ -72,8 +80,15 @@ def _check_keys(config: Config, typed: list[str]) -> None:
 def _open_run(config: Config, record: Record) -> Result:
     """Load the run's model, and take over the system or the data that it was fitted to."""
     run, typed = Path(str(config.run)), record.labels["overrides"]
-    model, saved = load_model(run), saved_config(run)
-    if typed_keys := [key for key in typed if key.split(".")[0] == "system"]:
+    model = load_model(run, TorchModel.named_in(config.model).for_loading())
+    saved = saved_config(run)
+    typed_keys = [key for key in typed if key.split(".")[0] == "system"]
+    if saved["system"].get("simulator") is not None:
+        # Only the command may name code to run, so the saved name is dropped.
+        saved["system"]["simulator"] = config.system.get("simulator") or ""
+        naming = ("system", "system.simulator") if saved["system"]["simulator"] else ()
+        typed_keys = [key for key in typed_keys if key not in naming]
+    if typed_keys:
         raise SdeidError(f"A saved run brings its own system. Leave out {typed_keys[0]}.")
     config.system = saved["system"]
     config.evaluation = merged(given(saved.get("evaluation") or {}), config.evaluation)
@@ -130,9 +145,14 @@ def _train(config: Config, plan: Plan, record: Record) -> Metrics:
             "A shorter design.horizon or a smaller domain may help.",
             fit.misfit,
         )
-    metrics: Metrics = {"loss": fit.loss, "misfit": fit.misfit, "n_rounds": last.number}
+    metrics = fit.metrics() | {"misfit": fit.misfit, "n_rounds": last.number}
     observations = last.starts * plan.design.paths * (len(plan.design.times) - 1)
     metrics |= {"n_starts": last.starts, "n_observations": observations}
     metrics |= divergence_metrics(last.data)
+    starts = place(last.situation.box, last.situation.starts)
+    metrics["design"] = design_metrics(plan.design, plan.subject.system, starts)
+    if noises_are_confounded(last.situation.model) and not plan.design.common_noise:
+        metrics["unidentified"] = CONFOUNDED
+        log.warning("%s", CONFOUNDED)
     result = Result(last.situation.model, fit.estimate)
     return evaluate(config, plan.subject, result, record, metrics, trace)

@@ -42,6 +42,14 @@ class SDE(Dynamics):
         """H0, H1, ...: (n, d) to (n, 1 + noises), for states ordered as (p, q)."""
         return self._at(x, u, self.energies, t)
 
+    def forces(self, x: Any, u: Any = None, t: Any = None) -> Any:
+        """The forces on the momenta that no Hamiltonian gives: (n, d) to (n, d / 2)."""
+        return self._at(x, u, self.force_field, t)
+
+    def potential_energy(self, x: Any, u: Any = None, t: Any = None) -> Any:
+        """The U of a drift −∇U: (n, d) to (n,). Data fix it only up to a constant."""
+        return self._at(x, u, self.potential_field, t)
+
     def simulate(
         self,
         x0: Any,
@@ -67,13 +75,17 @@ class SDE(Dynamics):
                 return self._conditions(inputs.at(row, t), t, points.T).T[:, part, None]
 
             varies = inputs.varies or self.schedule
-            simulator = Simulator(method, step)
+            simulator = self.integrator(method, step)
             states = simulator.run(self, points, clock, seed, forcing if varies else None)
             if share := float(states[-1, 0].isnan().double().mean()):
                 warnings.warn(divergence_warning(share), RuntimeWarning, stacklevel=4)
             return states
 
         return self._at(x0, inputs.at(0, clock[0]), paths, clock[0], axis=1)
+
+    def integrator(self, method: str | None, step: float | None) -> Simulator:
+        """What makes its paths."""
+        return Simulator(method, step)
 
     # The names below are the interface that torchsde.sdeint expects.
     sde_type = "ito"

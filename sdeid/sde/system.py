@@ -18,10 +18,12 @@ from sdeid.sde.definition import (
     read_box,
     read_covariance,
     read_fields,
+    read_forces,
     read_hamiltonians,
     read_walls,
 )
 from sdeid.sde.matrices import clipped_cholesky
+from sdeid.sde.periodicity import common_period
 from sdeid.sde.program import STEP, Program
 from sdeid.sde.structure import TIME, Structure
 
@@ -30,11 +32,14 @@ class System(SDE):
     """Drift and diffusion from a `Definition`, with all derivatives taken symbolically.
 
     A Hamiltonian system is dy = J⁻¹∇H0 dt + Σₖ J⁻¹∇Hₖ ∘ dWₖ for y = (p, q), where
-    J⁻¹∇H = (−∂H/∂q, ∂H/∂p). The Itô drift is the Stratonovich one plus ½ Σₖ (∇gₖ) gₖ.
+    J⁻¹∇H = (−∂H/∂q, ∂H/∂p), and any forces add to the momenta's drift. The Itô drift is the
+    Stratonovich one plus ½ Σₖ (∇gₖ) gₖ.
     """
 
     def __init__(self, definition: Definition) -> None:
         check_names(definition)
+        if definition.noises is not None:
+            raise SdeidError("system.noises is for a simulator. Formulas show it, so leave it out.")
         states = tuple(definition.states)
         timed = definition.timed
         variables = (*states, *definition.inputs, *([TIME] if timed else []))
@@ -46,11 +51,14 @@ class System(SDE):
 
         x = sympy.Matrix(self._symbols[: len(states)])
         self._energies = read_hamiltonians(definition, names)
+        self._forces, self._potential = read_forces(definition, names), []
         if self._energies:
             half = len(states) // 2
             slopes = sympy.Matrix(self._energies).jacobian(x).T
             flows = (-slopes[half:, :]).col_join(slopes[:half, :])
             drift, self._g = flows[:, 0], flows[:, 1:]
+            for j, force in enumerate(self._forces):
+                drift[j] += force
         else:
             drift, self._g = read_fields(definition, names)
         correction = ito_correction(self._g, states)
@@ -63,12 +71,15 @@ class System(SDE):
             True: drift if ito else drift + correction,
             False: drift - correction if ito else drift,
         }
+        if definition.potential is not None and self._drifts[True] == drift:
+            self._potential = [formulas.parse(definition.potential, names, "system.potential")]
         known = {name: self._known_drift(name, states) for name in definition.known}
         constants = {name: names[name] for name in definition.parameters}
         inputs, self._schedule = _read_inputs(definition, constants)
         walls = read_walls(definition.walls, states, constants)
         if any(wall.behind(self.box.T).any() for wall in walls):
             raise SdeidError("system.domain reaches behind a wall. End it at the wall.")
+        wrapped_or_known = definition.angles or definition.periodic or known
         self.structure = Structure(
             states,
             self._g.cols,
@@ -79,6 +90,9 @@ class System(SDE):
             tuple(definition.angles),
             timed=timed,
             time_unit=definition.time_unit,
+            forces=bool(self._forces),
+            autonomous=definition.autonomous,
+            gradient=bool(self._potential) and not wrapped_or_known,
         )
         for name, period in definition.periodic.items():
             self.structure = self.structure.with_angle(name, period)
@@ -87,6 +101,12 @@ class System(SDE):
     @property
     def schedule(self) -> Mapping[str, Callable[[Tensor], Tensor]]:
         return self._schedule
+
+    @property
+    def period(self) -> float | None:
+        """Of the forcing, if the formulas are periodic in time."""
+        parts = [*self._drifts[True], *self._g]
+        return common_period(parts, self._symbols[-1]) if self.structure.timed else None
 
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
         f, g = self._fields(points, ito=True)
@@ -102,6 +122,16 @@ class System(SDE):
             return super().energies(points)
         return self._program("energies", False)(points.unbind())
 
+    def force_field(self, points: Tensor) -> Tensor:
+        if not self._forces:
+            return super().force_field(points)
+        return self._program("forces", False)(points.unbind())
+
+    def potential_field(self, points: Tensor) -> Tensor:
+        if not self._potential:
+            return super().potential_field(points)
+        return self._program("potential", False)(points.unbind())[0]
+
     def increment(self, x: Tensor, u: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
         if self._by_covariance and (len(dw) or not ito):
             return super().increment(x, u, h, dw, ito)
@@ -114,8 +144,9 @@ class System(SDE):
         return values[:d], values[d:].reshape(*self._g.shape, *points.shape[1:])
 
     def _compile(self, what: str, ito: bool) -> Program:
-        if what == "energies":
-            return Program(self._symbols, self._energies)
+        given = {"energies": self._energies, "forces": self._forces, "potential": self._potential}
+        if what in given:
+            return Program(self._symbols, given[what])
         if what == "fields":
             return Program(self._symbols, [*self._drifts[ito], *self._g])
         dw = [formulas.symbol(f"#{k}") for k in range(self._g.cols if what == "increment" else 0)]
