@@ -132,7 +132,8 @@ class ResidualDiagnostics:
     def profile(self, variable: int) -> Profile:
         model, (rows, points) = self.model, located(self.innovations, self.model.structure)
         bins = max(2, min(BINS, len(rows) // 30))
-        order = points[variable, : len(rows) // bins * bins].argsort().view(bins, -1)
+        along = model.structure.folded(points)[variable]
+        order = along[: len(rows) // bins * bins].argsort().view(bins, -1)
         cells: Cells = pooled(self.innovations, rows, points, order)
         some, reported = points[:, order[:, :: 1 + order.shape[1] // 200]], model.reported_rows
         values, size = model.kramers_moyal(some)[reported].mean(2), some.shape[2]
@@ -143,7 +144,7 @@ class ResidualDiagnostics:
             else torch.stack([slope.variance(model.posterior) for slope in slopes]).sqrt()
         )
         observed = values + cells.misses[reported]
-        return Profile(cells.centres[variable], values, band, observed, cells.errors[reported])
+        return Profile(along[order].mean(1), values, band, observed, cells.errors[reported])
 
     def _refit(
         self, tracks: Tracks, discretisation: Discretisation

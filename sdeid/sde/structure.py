@@ -84,6 +84,12 @@ class Structure:
         """Of each period of the forcing, in radians."""
         return [(points[-1] - self.epoch) * (2 * math.pi / period) for period in self.forcing]
 
+    def folded(self, points: Tensor) -> Tensor:
+        """The points with the time within the forcing's first period, if there is no trend."""
+        if self.trend or not self.forcing:
+            return points
+        return torch.cat([points[:-1], (points[-1:] - self.epoch) % self.forcing[0]])
+
     def wrapped(self, points: Tensor) -> Tensor:
         """The points, (variables, ...), with each angle within half a period of zero. A Hamiltonian
         need not be periodic, so there they stay as they are."""
