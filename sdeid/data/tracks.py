@@ -24,6 +24,7 @@ class Tracks:
     # Of a simulation. Its rows form a full (paths, starts, times) array, in which a path that
     # diverged is NaN from there on; see `without_diverged`.
     design: Design | None = None
+    errors: Tensor | None = None  # (d, n): each value's error deviation, where the file gives it
 
     @property
     def starts(self) -> int:
@@ -58,7 +59,8 @@ class Tracks:
         first = first | (owners.diff(prepend=owners[:1] - 1) > 0)
         ids = None if self.ids is None else self.ids[owners[first].cpu().numpy() - 1]
         arrays = self.times[rows], self.states[:, rows], self.inputs[:, rows], first
-        return Tracks(*arrays, ids, self.origin)
+        errors = None if self.errors is None else self.errors[:, rows]
+        return Tracks(*arrays, ids, self.origin, errors=errors)
 
     def some(self, count: int, length: int = 100) -> Tracks:
         """About so many rows, in evenly spread stretches; all of them if that saves little."""
@@ -86,4 +88,5 @@ class Tracks:
     def to(self, device: torch.device | str) -> Tracks:
         arrays = self.times, self.states, self.inputs, self.first
         times, states, inputs, first = (values.to(device) for values in arrays)
-        return Tracks(times, states, inputs, first, self.ids, self.origin, self.design)
+        errors = None if self.errors is None else self.errors.to(device)
+        return Tracks(times, states, inputs, first, self.ids, self.origin, self.design, errors)

@@ -19,6 +19,8 @@ def rates_figure(diagnostics: ResidualDiagnostics, names: list[str]) -> Figure:
     """Each state's drift along the variables, or along itself if there are many; then its G."""
     model, free = diagnostics.model, diagnostics.model.structure.unknown
     few, noisy = len(names) <= 3, bool(model.noise_functions)
+    if model.structure.forcing and not model.structure.trend:
+        names = [*names[:-1], "time within a period"]
     shown = free[: style.MAX_STATES]
     profiles = {j: diagnostics.profile(j) for j in (range(len(names)) if few else shown)}
     columns = (len(names) if few else 1) + noisy
@@ -47,7 +49,8 @@ def rates_figure(diagnostics: ResidualDiagnostics, names: list[str]) -> Figure:
 def _draw_profile(
     panel: Axes, diagnostics: ResidualDiagnostics, profile: Profile, rate: int, j: int
 ) -> None:
-    model, visited = diagnostics.model, diagnostics.visited[j].numpy()
+    model = diagnostics.model
+    visited = model.structure.folded(diagnostics.visited)[j].numpy()
     edges = _shade_empty(panel, visited)
     if (name := model.structure.variables[j]) in model.structure.angles:
         edges = edges.clip(-model.structure.period(name) / 2, model.structure.period(name) / 2)

@@ -16,6 +16,7 @@ from sdeid.sampling.base import Sampler
 from sdeid.sampling.graded import Graded
 from sdeid.sampling.uniform import Uniform
 from sdeid.sde.base import SDE
+from sdeid.sde.black_box import BlackBox
 from sdeid.sde.boxes import free_variables, place, volume_points
 from sdeid.sde.noise_rank import noises_are_confounded
 from sdeid.sde.time_scale import local_rates
@@ -84,6 +85,8 @@ def _options(design: Design) -> list[str]:
 
 def _obstacle(design: Design, system: SDE, fitting: Fitting, sampler: Sampler) -> str | None:
     """What the design's options need, and do not have."""
+    if isinstance(system, BlackBox):
+        return "a system of formulas"
     if not fitting.learner.uses.issuperset(_options(design)):
         return "a quadrature learner, such as gauss3"
     if isinstance(fitting.training.optimizer, Adam):
