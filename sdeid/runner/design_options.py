@@ -17,6 +17,7 @@ from sdeid.sampling.graded import Graded
 from sdeid.sampling.uniform import Uniform
 from sdeid.sde.base import SDE
 from sdeid.sde.black_box import BlackBox
+from sdeid.sde.black_box import BlackBox
 from sdeid.sde.boxes import free_variables, place, volume_points
 from sdeid.sde.noise_rank import noises_are_confounded
 from sdeid.sde.time_scale import local_rates
@@ -37,6 +38,8 @@ def with_options(
 
     A horizon is `natural` if nobody gave one. Only then is it graded unasked.
     """
+    if isinstance(system, BlackBox):
+        return design
     graded = natural and _is_stiff(system, design.horizon)
     wanted = {"common_noise": noises_are_confounded(system), "graded": graded}
     for option in wanted:
@@ -85,6 +88,8 @@ def _options(design: Design) -> list[str]:
 
 def _obstacle(design: Design, system: SDE, fitting: Fitting, sampler: Sampler) -> str | None:
     """What the design's options need, and do not have."""
+    if isinstance(system, BlackBox):
+        return "a system with formulas"
     if isinstance(system, BlackBox):
         return "a system of formulas"
     if not fitting.learner.uses.issuperset(_options(design)):
