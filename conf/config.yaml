@@ -23,7 +23,7 @@ score: null # the metric for Hydra's sweepers: rmse, or else the held-out error 
 # Measurements of your own. A null is worked out from the data, or asked for.
 data: null # a file, or a glob
 dt: null # the time between rows; it overrides a time column
-columns: {time: null, state: null, track: null, inputs: null, group: null} # by name, or 0-based number
+columns: {time: null, state: null, track: null, inputs: null, group: null, error: null} # by name, or 0-based number
 layout: null # long, columns (a track per column) or rows
 sep: null # between cells: one character, tab or space
 decimal: null # a point or a comma

@@ -293,7 +293,7 @@ def test_a_slip_anywhere_is_refused_or_spoils_only_its_row(saved):
         found = set(
             zip((tracks.origin + tracks.times).tolist(), tracks.states[0].tolist(), strict=True)
         )
-        assert (tracks.steps > 0).all()
+        assert (tracks.steps >= 0).all()
         # A time that leaps ahead may leave its neighbour in a track of a single row.
         assert found >= {(k / 2, x) for k, x in enumerate(values) if abs(k - row) > 1}
 

@@ -159,7 +159,9 @@ def test_other_trackers_may_divide_too():
 
 @pytest.mark.parametrize("labels", ["321AB", "3333333321B"])
 def test_an_error_class_is_left_out_by_name(labels):
-    recording = read(PLAIN.assign(lc=RANDOM.choice(list(labels), N), x_err=NOISE))
+    recording = read(
+        PLAIN.assign(lc=RANDOM.choice(list(labels), N), x_err=NOISE), None, Columns(error=[])
+    )
     assert holds(recording, {"x": X, "y": Y})
     assert "Left out columns 'lc', 'x_err'" in notes(recording)
 

@@ -19,7 +19,7 @@ def without_spikes(tracks: Tracks) -> tuple[Tracks, int]:
     """
     if tracks.observations < FEWEST_STEPS:
         return tracks, 0
-    within, usual = ~tracks.first[1:], tracks.steps.median()
+    within, usual = ~tracks.first[1:], tracks.usual_step
     gaps = (tracks.times.diff() / usual).clamp_min(1).sqrt()
     wild = torch.zeros_like(tracks.first)
     for values in tracks.states:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ GOLDEN = 0.6180339887  # its multiples, modulo 1, are spread evenly and never re
 
 @dataclass(frozen=True)
 class Tracks:
-    times: Tensor  # (n,): since `origin`, and strictly increasing within a track
+    times: Tensor  # (n,): since `origin`, in order within a track; repeated measurements share one
     states: Tensor  # (d, n): NaN where a component is missing, but never in all of a row
     inputs: Tensor  # (inputs, n): each holds from its row until the next
     first: Tensor  # (n,): whether the row begins a track
@@ -25,6 +26,9 @@ class Tracks:
     # diverged is NaN from there on; see `without_diverged`.
     design: Design | None = None
     errors: Tensor | None = None  # (d, n): each value's error deviation, where the file gives it
+    # Each row's 0-based place among the `source_length` rows of the table that it was read from.
+    source_rows: Tensor | None = None  # (n,), in 32 bits
+    source_length: int = 0
 
     @property
     def starts(self) -> int:
@@ -37,8 +41,14 @@ class Tracks:
 
     @property
     def steps(self) -> Tensor:
-        """The time from each row that has a successor to that successor."""
+        """The time from each row that has a successor to that successor. It may be zero."""
         return self.times.diff()[~self.first[1:]]
+
+    @property
+    def usual_step(self) -> float:
+        """The median of the steps that take any time."""
+        steps = self.steps
+        return float(steps[steps > 0].median())
 
     def points(self, rows: Tensor | slice, timed: bool) -> Tensor:
         """The states and inputs at some rows, and their times if `timed`: (variables, ...)."""
@@ -58,9 +68,8 @@ class Tracks:
         owners = self.first.cumsum(0)[rows]
         first = first | (owners.diff(prepend=owners[:1] - 1) > 0)
         ids = None if self.ids is None else self.ids[owners[first].cpu().numpy() - 1]
-        arrays = self.times[rows], self.states[:, rows], self.inputs[:, rows], first
-        errors = None if self.errors is None else self.errors[:, rows]
-        return Tracks(*arrays, ids, self.origin, errors=errors)
+        arrays: dict[str, Any] = {k: values[..., rows] for k, values in self._by_row().items()}
+        return replace(self, **arrays | {"first": first}, ids=ids, design=None)
 
     def some(self, count: int, length: int = 100) -> Tracks:
         """About so many rows, in evenly spread stretches; all of them if that saves little."""
@@ -86,7 +95,8 @@ class Tracks:
         return self.among(rows, self.first[rows])
 
     def to(self, device: torch.device | str) -> Tracks:
-        arrays = self.times, self.states, self.inputs, self.first
-        times, states, inputs, first = (values.to(device) for values in arrays)
-        errors = None if self.errors is None else self.errors.to(device)
-        return Tracks(times, states, inputs, first, self.ids, self.origin, self.design, errors)
+        arrays: dict[str, Any] = {k: values.to(device) for k, values in self._by_row().items()}
+        return replace(self, **arrays)
+
+    def _by_row(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

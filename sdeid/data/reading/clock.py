@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from sdeid.data.reading.ordering import Rows, changes, lengths_of, may_divide, split_families
+from sdeid.data.reading import repeats
+from sdeid.data.reading.ordering import Rows, lengths_of
 from sdeid.data.reading.roles import Roles
 from sdeid.data.reading.rounding import even_clock, usual_step
 from sdeid.data.reading.stamps import Stamps
@@ -46,54 +47,17 @@ def set_times(rows: Rows, roles: Roles, dt: float | None, table: Table) -> float
         table.notes.insert(0, f"Time: dt = {dt:.6g}, in the order of {stamps}.")
     else:
         table.notes.insert(0, f"Time: {stamps}{f', in {stamps.unit}' if stamps.unit else ''}.")
-    _settle_repeats(rows, roles, table)
+    repeats.separate(rows, roles, table)
     moves = (np.diff(rows.times)[~rows.first[1:]] > 0).any()
     may_be_rounded = moves and not stamps.is_counter and not stamps.is_calendar
+    may_be_rounded = may_be_rounded and not repeats.are_close(rows, roles, table)
     if may_be_rounded and (even := even_clock(rows.times, rows.first, stamps.origin)):
         if np.abs(even[0] - rows.times).max() > 1e-3 * even[1]:
             table.notes.append(f"The stamps look rounded. Took even steps of {even[1]:.6g}.")
         rows.times = even[0]
-    if len(repeats := _repeats(rows)) and (dt is None or stamps.is_counter):
-        remedy = "remove one." if stamps.is_counter else "give dt= for rounded stamps."
-        raise _repeated(roles, table.place(rows.index[repeats[0]]), remedy)
+    if dt is None or stamps.is_counter:
+        repeats.keep_as_measurements(rows, roles, table)
     return stamps.origin if dt is None else _apply(dt, rows, stamps, table.notes)
-
-
-def _repeats(rows: Rows) -> np.ndarray:
-    return np.flatnonzero(~(rows.first | changes(rows.times)))
-
-
-def _settle_repeats(rows: Rows, roles: Roles, table: Table) -> None:
-    """Rows that share a stamp are copies, or different objects, or else the stamps are rounded."""
-    if not len(repeats := _repeats(rows)):
-        return
-    points = table.frame[roles.states].to_numpy()[rows.index]
-    here, beside = points[repeats], points[repeats - 1]
-    if ((here == beside) | np.isnan(here)).all():
-        table.notes.append(f"Dropped {counted(len(repeats), 'row')} repeating the one before.")
-        rows.keep(~np.isin(np.arange(len(points)), repeats))
-        return
-    # Different objects lie further apart than one moves from stamp to stamp.
-    starts, sizes = lengths_of(rows.first | changes(rows.times))
-    earlier = points[(repeats - sizes.repeat(sizes)[repeats]).clip(0)]
-    apart, moved = (np.nansum(np.abs(here - other), axis=0) for other in (beside, earlier))
-    if may_divide(roles, table) or (len(repeats) > 10 and (apart > 2 * moved).any()):
-        place, before = table.place(rows.index[repeats[0]]), rows.first.sum()
-        fewest = np.minimum.reduceat(sizes, np.flatnonzero(rows.first[starts]))
-        if not roles.track or (fewest > 1).any():  # a family has one member at some time
-            raise _repeated(roles, place, "remove the column and give dt=.")
-        split_families(rows, np.nan_to_num(points))
-        table.notes.append(
-            f"Tracks divide, first at {place}. Ended each mother there and followed each daughter, "
-            f"which adds {counted(rows.first.sum() - before, 'track')}."
-        )
-
-
-def _repeated(roles: Roles, place: str, remedy: str) -> SdeidError:
-    return SdeidError(
-        f"The value in {roles.stamps} repeats at {place}. If the rows are of different tracks, "
-        f"name the column that tells them apart with columns.track=; if not, {remedy}"
-    )
 
 
 def _apply(dt: float, rows: Rows, stamps: Stamps, notes: list[str]) -> float:

@@ -62,6 +62,11 @@ def means(heading: str, pattern: str) -> bool:
     return bool(re.fullmatch(pattern, words(heading)))
 
 
+def is_error_of(heading: str, stems: str) -> bool:
+    """Whether a heading is like x_sd, where `stems` is a pattern for the words of x."""
+    return means(heading, f"({stems}) ({ERROR})|({ERROR}) ({stems})")
+
+
 def are_replicates(names: list[str]) -> bool:
     """Whether three or more headings are all one word, and a number or a letter."""
     stems = {match and match[1] for match in (re.fullmatch(REPLICATE, words(n)) for n in names)}

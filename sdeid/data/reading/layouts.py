@@ -16,7 +16,7 @@ def stack(table: Table, options: Options) -> None:
     given, layout = options.columns, str(options.layout)
     if table.having(PART):
         raise SdeidError(f"{table.name} is split into tracks already. Leave out layout=.")
-    for option in ("inputs", "group", "track" if layout == "columns" else "time"):
+    for option in ("inputs", "group", "error", "track" if layout == "columns" else "time"):
         if getattr(given, option) not in (None, [], ()):
             raise SdeidError(f"layout={layout} has no place for columns.{option}. Leave it out.")
     table.notes.append(f"Tracks: one a {layout[:-1]}.")

@@ -53,6 +53,7 @@ def read(
     _require_steps(rows, table)
     origin = clock.set_times(rows, roles, options.dt, table)
     states.settle_constants(rows, roles, table)
+    states.find_errors(columns.error, roles, table)
     _drop_unusable(rows, roles, table)
     _require_steps(rows, table)
     states.question(rows, roles, table)
@@ -127,6 +128,8 @@ def _summary(rows: Rows, roles: Roles, table: Table, is_long: bool) -> list[str]
     for role, columns in zip(("Track", "Group", "State", "Input"), named, strict=True):
         used += columns
         lines += [f"{role}: {listed(columns)}."] if columns and is_long else []
+    lines += [f"Error of {state}: {column}." for state, column in roles.errors.items()]
+    used += roles.errors.values()
     used += roles.stamps.columns if roles.stamps else []
     # A closing separator makes an empty column.
     unused = [c for c in table.columns if c not in used and (c.heading or table[c].notna().any())]
@@ -138,6 +141,15 @@ def _summary(rows: Rows, roles: Roles, table: Table, is_long: bool) -> list[str]
         if is_steady and 0 < labels.max() < rows.first.sum() - (column in roles.track):
             lines.append(f"If {column} is each track's condition, set columns.group={column.key}.")
     return lines + notes
+
+
+def _errors(rows: Rows, roles: Roles, table: Table) -> torch.Tensor:
+    errors = np.zeros((len(roles.states), len(rows.index)))
+    for state, column in roles.errors.items():
+        errors[roles.states.index(state)] = (
+            table[column].where(table[state].notna(), 0).iloc[rows.index]
+        )
+    return torch.from_numpy(errors)
 
 
 def _record(rows: Rows, roles: Roles, table: Table, options: Options, origin: float) -> Recording:
@@ -153,10 +165,21 @@ def _record(rows: Rows, roles: Roles, table: Table, options: Options, origin: fl
         torch.from_numpy, (rows.times - earliest, values[:count], values[count:], rows.first)
     )
     ids = _ids(heads, roles, table)
+    tracks = Tracks(
+        times,
+        positions,
+        inputs,
+        first,
+        ids.to_numpy(object),
+        origin + earliest,
+        errors=_errors(rows, roles, table) if roles.errors else None,
+        source_rows=torch.from_numpy(rows.index.astype(np.int32)),
+        source_length=len(table.frame),
+    )
     names = headings.formula_names([column.heading for column in variables], count)
     labels = {name: column.heading or name for name, column in zip(names, variables, strict=True)}
     return Recording(
-        Tracks(times, positions, inputs, first, ids.to_numpy(object), origin + earliest),
+        tracks,
         tuple(names[:count]),
         tuple(names[count:]),
         labels,

@@ -1,6 +1,6 @@
 """Decide which columns of a long table are the time, the track, the states and the inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -22,13 +22,15 @@ class Roles:
     inputs: list[Column]
     is_open: bool  # the states were not named, so some may yet prove to be none
     is_export: bool  # of a known program, which may write coordinates that it does not use
+    errors: dict[Column, Column] = field(default_factory=dict)  # by state
 
 
 def assign(table: Table, options: Options) -> Roles:
     given = options.columns
     chosen = {option: table.select(option, keys) for option, keys in vars(given).items()}
     group = chosen.pop("group")  # it may also be the track, or an input
-    taken = [column for columns in chosen.values() for column in columns]
+    errors = chosen.pop("error")  # states may share one
+    taken = [column for columns in chosen.values() for column in columns] + list(set(errors))
     if twice := [column for column in taken if taken.count(column) > 1]:
         raise SdeidError(f"The columns.* options name {twice[0]} twice. Give it one role.")
     free = [c for c in table.columns if c not in taken + group and table[c].notna().any()]
@@ -97,7 +99,7 @@ def _is_bookkeeping(column: Column, table: Table, used: list[Column]) -> bool:
         return True
     others = [c for c in table.frame.columns[:100].to_numpy() if c.number >= 0 and c.heading]
     stems = "|".join(headings.words(other.heading) for other in others)
-    is_error = headings.means(heading, f"({stems}) ({headings.ERROR})|({headings.ERROR}) ({stems})")
+    is_error = headings.is_error_of(heading, stems)
     is_bias = heading.endswith((".bias", ".rbias", ".rct"))  # of PLUMED's
     earlier = [other for other in others if other.number < column.number]
     return is_error or is_bias or _is_copy(column, used + earlier, table)

@@ -1,9 +1,12 @@
 """Look at the would-be states, track by track: is each one a process?"""
 
+from itertools import product
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
-from sdeid.data.reading import headings
+from sdeid.data.reading import cells, headings
 from sdeid.data.reading.ordering import Rows
 from sdeid.data.reading.roles import Roles
 from sdeid.data.reading.table import Column, Table, as_option, listed
@@ -12,7 +15,7 @@ from sdeid.errors import SdeidError
 EARTH_RADIUS = 6_371_008.8  # metres, the mean
 _SIGNIFICANT = 3  # standard errors of a correlation
 _FEWEST_STEPS = 200  # for that to be well below a process's correlation
-_LOOKED_AT = 100_000  # rows
+_LOOKED_AT = 10_000  # rows
 
 
 def settle_constants(rows: Rows, roles: Roles, table: Table) -> None:
@@ -39,6 +42,31 @@ def settle_constants(rows: Rows, roles: Roles, table: Table) -> None:
             raise SdeidError(f"In {table.name}, {column} is constant{remedy}")
 
 
+def find_errors(keys: Any, roles: Roles, table: Table) -> None:
+    """Pair the states with the columns of their errors: in the order given, or by heading."""
+    named = table.select("error", keys)
+    listing = keys if isinstance(keys, list | tuple) else [keys]
+    if named and len(listing) == len(roles.states):
+        owners = [s for s, key in zip(roles.states, listing, strict=True) if key is not None]
+        roles.errors = dict(zip(owners, named, strict=True))
+    else:
+        free = [c for c in table.columns if c not in roles.states + roles.inputs]
+        for state, column in product(roles.states, free if keys is None else named):
+            is_its = headings.is_error_of(column.heading, headings.words(state.heading))
+            if is_its and cells.holds_quantities(table[column]) and table[column].notna().any():
+                roles.errors.setdefault(state, column)
+    if set(named) - set(roles.errors.values()):
+        raise SdeidError(
+            f"Give columns.error a column, or null, for each state in {as_option(roles.states)}."
+        )
+    for state, column in roles.errors.items():
+        errors, is_present = table.numbers(column), table[state].notna()
+        remedy = "Correct it, or leave the errors out with columns.error=[]."
+        table.refuse(is_present & (errors < 0), column, f"is a negative error. {remedy}")
+        table.refuse(is_present & np.isnan(errors), state, f"has no error in {column}. {remedy}")
+        table.frame[column] = errors
+
+
 def question(rows: Rows, roles: Roles, table: Table) -> None:
     """Stop at a counter or white noise beside a real process, unless the user named the states."""
     index, inside = rows.index[:_LOOKED_AT], ~rows.first[1:_LOOKED_AT]
@@ -46,7 +74,8 @@ def question(rows: Rows, roles: Roles, table: Table) -> None:
     for column in roles.states:
         values = table[column].to_numpy()[index]
         pairs = pd.DataFrame({"now": values[1:][inside], "before": values[:-1][inside]}).dropna()
-        steps, correlation = pairs.now - pairs.before, pairs.corr().to_numpy()[0, 1]
+        # Of ranks, since one wild value would hide a process's memory.
+        steps, correlation = pairs.now - pairs.before, pairs.corr("spearman").to_numpy()[0, 1]
         if steps.median() and np.isclose(steps, steps.median(), 1e-6, 0).mean() > 0.95:
             doubts[column] = "moves in equal steps, like a counter"
         elif len(pairs) >= _FEWEST_STEPS and abs(correlation) < _SIGNIFICANT / len(pairs) ** 0.5:

@@ -22,6 +22,7 @@ class Columns:
     track: Any = None
     inputs: Any = None
     group: Any = None  # the condition of each track
+    error: Any = None  # each value's error deviation: a column, or None, for each state
 
 
 @dataclass
@@ -125,7 +126,7 @@ class Table:
     def select(self, option: str, keys: Any) -> list[Column]:
         """The columns that the value of `columns.<option>` names."""
         if np.iterable(keys) and not isinstance(keys, str):
-            return [self._find(option, key) for key in keys]
+            return [self._find(option, key) for key in keys if key is not None]
         return [] if keys is None else [self._find(option, keys)]
 
     def _find(self, option: str, key: Any) -> Column:
