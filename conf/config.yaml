@@ -38,6 +38,8 @@ noises: null # how many noise Hamiltonians; 0 for data without noise
 order: null # 2 for positions whose velocities were not recorded
 exposure: null # the time that each value is a mean over; 0 for none
 measurement_noise: null # its standard deviation; 0 for none
+resolution: null # the grain that values were rounded to; false for none
+clipping: null # false if values that pile up at a limit are true ones
 period: null # of a forcing: a time, day, year or a list; false for none
 trend: null # whether f or G drifts with the time
 periodic: null # {state: period}; false for none

@@ -36,6 +36,8 @@ def fit(
     order: int | None = None,
     exposure: float | None = None,
     measurement_noise: float | list[float] | None = None,
+    resolution: float | list[float] | bool | str | None = None,
+    clipping: bool | str | None = None,
     period: float | str | list[float | str] | None = None,
     trend: bool | str | None = None,
     periodic: dict[str, float] | bool | str | None = None,
@@ -63,8 +65,13 @@ def fit(
         data, dt, columns or {}, layout, angles, hamiltonian, noises, periodic, *reading
     )
     settings = {"learner": learner, "model": model, "seed": seed, "device": device}
-    parts = {"order": order, "exposure": exposure, "measurement_noise": measurement_noise}
-    return api.fit(source, settings | parts | {"period": period, "trend": trend}, model_keys)
+    parts: dict[str, Any] = {
+        "order": order,
+        "exposure": exposure,
+        "measurement_noise": measurement_noise,
+    }
+    parts |= {"resolution": resolution, "clipping": clipping, "period": period, "trend": trend}
+    return api.fit(source, settings | parts, model_keys)
 
 
 def load(run: str | PathLike[str], **modules: Any) -> Result:

@@ -5,3 +5,5 @@ exposure: ${exposure}
 measurement_noise: ${measurement_noise}
 period: ${period}
 trend: ${trend}
+resolution: ${resolution}
+clipping: ${clipping}

@@ -30,7 +30,7 @@ def simulate_like(
     """So many rows at the data's own steps; or by default for as long as the data's tracks last,
     within a budget, at a multiple of their usual step."""
     model, tracks, innovations = diagnostics.model, diagnostics.tracks, diagnostics.innovations
-    generator, usual = torch.Generator().manual_seed(seed), float(tracks.steps.median())
+    generator, usual = torch.Generator().manual_seed(seed), tracks.usual_step
     step = RESOLUTION * usual / max(diagnostics.discretisation.rate, 1e-9)
     # Nor may the noise carry a path far in one step.
     reach = innovations.variances.sum(1) / innovations.duration.sum()
@@ -64,22 +64,33 @@ def simulate_like(
     near = near.view(len(times), PATHS).cumprod(0).bool()
     states = states.where(near, math.nan)
     errors = torch.randn(recorded, *near.shape, generator=generator, dtype=states.dtype)
-    deviations = diagnostics.state_space.observation.variance(starts[:recorded]).sqrt()
-    seen = states[:recorded] + errors * deviations[..., None]
+    observation, true, stated = (
+        diagnostics.state_space.observation,
+        states[:recorded].mT.flatten(1),
+        None,
+    )
+    if tracks.errors is not None:
+        stated = tracks.errors[
+            :, torch.randint(len(tracks.times), true.shape[1:], generator=generator)
+        ]
+    seen = observation.recorded(
+        true + errors.mT.flatten(1) * observation.variance(true, stated).sqrt()
+    )
     kept = near.T.flatten()
     begins = starts[-1] if model.structure.timed else times.new_zeros(PATHS)
     simulation = Tracks(
         (times + begins[:, None]).flatten()[kept],
-        seen.mT.flatten(1)[:, kept],
+        seen[:, kept],
         starts[d : d + len(tracks.inputs)].repeat_interleave(len(times), dim=1)[:, kept],
-        (times == 0).repeat(PATHS)[kept],
+        (torch.arange(len(times)) == 0).repeat(PATHS)[kept],
+        errors=None if stated is None else stated[:, kept],
     )
     return PredictiveSimulation(simulation, states, 1 - float(near[-1].double().mean()))
 
 
 def autocorrelation(tracks: Tracks, values: Tensor, lags: Tensor) -> Tensor:
     """Of values, (k, rows), as (k, lags). A row is paired with the one nearest to a lag later."""
-    usual = tracks.steps.median()
+    usual = tracks.usual_step
     clock = (
         tracks.times.diff(prepend=tracks.times[:1])
         .where(~tracks.first, 2 * lags[-1] + 2 * usual)

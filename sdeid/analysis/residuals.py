@@ -100,9 +100,9 @@ class ResidualDiagnostics:
     def gain(self, train: Tracks | None = None) -> float:
         """The log density that the model gains, for each row, over a fitted random walk."""
         tracks, train, innovations = self.tracks, train or self.tracks, self.innovations
-        variances = (train.changes().square() / train.steps).nanmean(
-            1, keepdim=True
-        ) * tracks.times.diff()
+        variances = (
+            train.changes().square() / train.steps.where(train.steps > 0, torch.nan)
+        ).nanmean(1, keepdim=True) * tracks.times.diff()
         walk = (variances.log() + tracks.states.diff().square() / variances) / 2
         both = innovations.counted[1:] & (walk.isfinite() == tracks.states[:, 1:].isfinite()).all(0)
         return float((walk.nansum(0) - innovations.loss[1:])[both].mean())

@@ -35,7 +35,7 @@ def stable_states(diagnostics: ResidualDiagnostics, seed: int) -> tuple[StableSt
             times = _between_wells(diagnostics, states[:, 0].tolist())
         elif not structure.inputs:
             simulation = simulate_like(diagnostics, seed)
-            gap, spread = float(simulation.tracks.steps.median()), diagnostics.visited.std(1)
+            gap, spread = simulation.tracks.usual_step, diagnostics.visited.std(1)
             times = residence_times(simulation.states, gap, states.T, spread)
     pairs = zip(found, times, strict=True)
     return tuple(StableState(tuple(x), time if time < math.inf else None) for x, time in pairs)

@@ -162,7 +162,7 @@ def _lags(diagnostics: ResidualDiagnostics) -> list[Lag]:
     steady = not tracks.inputs.diff()[:, ~tracks.first[1:]].any()  # or thinning loses inputs
     # Over much more than the flow's own time the closure fails, unless the model is linear.
     reach = 3 if flow.closure_error < 1e-4 else 1
-    fastest = min(diagnostics.model.structure.forcing, default=math.inf) / tracks.steps.median()
+    fastest = min(diagnostics.model.structure.forcing, default=math.inf) / tracks.usual_step
     for stride in STRIDES if steady else STRIDES[:1]:
         if stride > 1 and not (stride * flow.rate < reach and stride < fastest / 8):
             break

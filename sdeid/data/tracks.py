@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,6 +40,12 @@ class Tracks:
     def steps(self) -> Tensor:
         """The time from each row that has a successor to that successor."""
         return self.times.diff()[~self.first[1:]]
+
+    @functools.cached_property
+    def usual_step(self) -> float:
+        """The median, without the steps between repeated measurements."""
+        steps = self.steps
+        return float(steps[steps > 0].median())
 
     def points(self, rows: Tensor | slice, timed: bool) -> Tensor:
         """The states and inputs at some rows, and their times if `timed`: (variables, ...)."""

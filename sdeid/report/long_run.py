@@ -59,7 +59,7 @@ def _draw_densities(panel: Axes, samples: dict[str, np.ndarray]) -> None:
 
 def _lags(simulation: PredictiveSimulation, tracks: Tracks, values: Tensor) -> Tensor:
     """Up to about where the data's correlation has died away."""
-    longest, gap = max(1, simulation.states.shape[1] // 2), float(simulation.tracks.steps.median())
+    longest, gap = max(1, simulation.states.shape[1] // 2), simulation.tracks.usual_step
     trial = torch.tensor([k for k in (12, 25, 50, 100, 200, 400) if k < longest] + [longest])
     dead = (autocorrelation(tracks, values, gap * trial.double()).abs() < 0.2).all(0)
     reach = int(trial[min(len(trial) - 1, int(dead.int().argmax()) + 1) if dead.any() else -1])

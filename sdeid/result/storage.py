@@ -38,7 +38,16 @@ from sdeid.saving import write_whole
 from sdeid.sde.structure import Structure
 from sdeid.sde.walls import Wall
 from sdeid.serialising import describe, rebuild
-from sdeid.statespace.observation import MeasurementNoise, ModelError, MotionBlur, ObservationModel
+from sdeid.statespace.observation import (
+    Clipping,
+    MeasurementNoise,
+    ModelError,
+    MotionBlur,
+    ObservationModel,
+    Rounding,
+    RowErrors,
+    VaryingNoise,
+)
 
 FORMAT_VERSION = 3  # versions 1 and 2 hold a bare model, and lack fields that have defaults
 MODEL_FILE = "model.safetensors"
@@ -65,6 +74,10 @@ KINDS: dict[str, type] = {
     "observation": ObservationModel,
     "measurement_noise": MeasurementNoise,
     "model_error": ModelError,
+    "varying_noise": VaryingNoise,
+    "row_errors": RowErrors,
+    "rounding": Rounding,
+    "clipping": Clipping,
     "motion_blur": MotionBlur,
     "assessment": Assessment,
     "stable_state": StableState,

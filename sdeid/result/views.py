@@ -12,7 +12,14 @@ from sdeid.models.mlp import Network
 from sdeid.models.module import ModuleFunction
 from sdeid.models.stepped import Stepped
 from sdeid.models.terms import Terms
-from sdeid.statespace.observation import MeasurementNoise, MotionBlur
+from sdeid.statespace.observation import (
+    Clipping,
+    MeasurementNoise,
+    MotionBlur,
+    Rounding,
+    RowErrors,
+    VaryingNoise,
+)
 
 FAMILIES = {
     Terms: "sparse",
@@ -48,6 +55,16 @@ def parts(model: FittedSDE, estimate: Estimate) -> list[str]:
     if any(noise := found["measurement_noise"]):
         values = ", ".join(map(_measured, noise, found["measurement_noise_error"]))
         lines.append(f"Measurement noise, as a standard deviation: {values}. It is not part of G.")
+    if found["varying_noise"]:
+        lines.append("The measurement noise varies with the state. That figure is its usual size.")
+    if estimate.observation.get(RowErrors):
+        lines.append("Each value has the error that the file gives beside it.")
+    for name, grain in zip(structure.states, found["resolution"], strict=False):
+        if grain:
+            lines.append(f"{name} was rounded to a grain of {grain:.6g}.")
+    for name, limits in found["clipping"].items():
+        ends = " and ".join(f"{limit:.6g}" for limit in limits if limit is not None)
+        lines.append(f"The sensor of {name} reads no further than {ends}, and {name} goes beyond.")
     if found["exposure"]:
         exposure = _measured(found["exposure"], found["exposure_error"])
         lines.append(f"Motion blur: each value is a mean over a time of {exposure}.")
@@ -77,12 +94,17 @@ def estimate_metrics(model: FittedSDE, estimate: Estimate) -> dict[str, Any]:
     noise = observation.get(MeasurementNoise) or MeasurementNoise((0.0,) * recorded)
     deviations = [math.sqrt(variance) for variance in noise.variances]
     noise_errors = dict(zip(noise.fitted, errors.get(MeasurementNoise, ()), strict=True))
+    rounding, clipping = observation.get(Rounding), observation.get(Clipping) or Clipping((), ())
+    limits = zip(structure.states, zip(clipping.lows, clipping.highs, strict=True), strict=False)
     return {
         "order": estimate.order,
         "measurement_noise": deviations,
         "measurement_noise_error": [
             noise_errors.get(j, 0.0) / (2 * s) if s else 0.0 for j, s in enumerate(deviations)
         ],
+        "varying_noise": observation.get(VaryingNoise) is not None,
+        "resolution": rounding.grains if rounding else (0.0,) * recorded,
+        "clipping": {name: pair for name, pair in limits if pair != (None, None)},
         "exposure": observation.exposure,
         "exposure_error": sum(errors.get(MotionBlur, ()), 0.0),
         "period": _one_or_all(structure.forcing),

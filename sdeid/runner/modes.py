@@ -34,7 +34,15 @@ Metrics = dict[str, Any]
 MODES = ("train", "evaluate", "simulate", "suggest")
 POOR_MISFIT = 3.0
 SOURCE_KEYS = [field.name for field in fields(Source)]
-TRANSITION_KEYS = ["order", "exposure", "measurement_noise", "period", "trend"]
+TRANSITION_KEYS = [
+    "order",
+    "exposure",
+    "measurement_noise",
+    "resolution",
+    "clipping",
+    "period",
+    "trend",
+]
 
 
 def prepare(config: Config, record: Record) -> Callable[[], Metrics]:

@@ -61,6 +61,8 @@ class Config:
     order: int | None
     exposure: float | None
     measurement_noise: Any
+    resolution: Any
+    clipping: Any
     period: Any
     trend: Any
     periodic: Any

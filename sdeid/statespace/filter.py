@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sdeid.data.tracks import Tracks
+from sdeid.data.tracks import GOLDEN, Tracks
 from sdeid.sde.matrices import (
     clipped_cholesky,
     diagonal,
@@ -20,6 +22,7 @@ from sdeid.sde.matrices import (
     product,
     stiffness,
 )
+from sdeid.statespace.censoring import PseudoObservation, pseudo_observation
 from sdeid.statespace.discretisation import FASTEST, Discretisation, weight_factor
 from sdeid.statespace.marginals import Marginals
 from sdeid.statespace.model import StateSpaceModel
@@ -48,6 +51,7 @@ class Step:
     innovation: Tensor  # v: observed less predicted; 0 where missing
     innovation_covariance: Tensor  # S
     least: Tensor  # (recorded, n): the deviation below which an innovation is rounding error
+    censored: PseudoObservation | None  # where rows give only intervals
 
     @property
     def recorded(self) -> slice:
@@ -75,6 +79,14 @@ class Step:
     def whitened(self) -> Tensor:
         return self._standardised * self.counted
 
+    @property
+    def normal_scores(self) -> Tensor:
+        """Residuals that are standard normal under the model."""
+        if not self.censored:
+            return self.whitened
+        scores = self.censored.normal_score
+        return self.whitened.where(scores.isnan(), scores * self.seen * self.counted)
+
     @functools.cached_property
     def robust_weight(self) -> Tensor:
         """1, except for an outlier, which it shrinks to the limit."""
@@ -85,6 +97,7 @@ class Step:
         """Less ½ log 2π for each component. Past the outliers' limit it grows as a logarithm."""
         squares = (self._standardised * self.robust_weight).square_().sum(0)
         logs = (diagonal(self._factor).log() * self.seen).sum(0)
+        logs = logs + (self.censored.loss * self.seen).sum(0) if self.censored else logs
         return (logs + squares * (0.5 - self.robust_weight.log())).where(self.scored, 0)
 
     @functools.cached_property
@@ -198,28 +211,45 @@ class Filter:
             )
             followed &= ~self._propagator.strayed(end)
             end = self._repaired(end, followed)
+            counted = scored[k] & followed & (k > 1 or not unsure)
             exposure = duration.clamp_max(observation.exposure) if observation.exposure else None
-            part = slice(recorded) if exposure is None else slice(len(mean), None)
-            values = tracks.states[:, rows[k]]
-            seen = (values.isfinite() & inside[k]).to(values)
-            innovation, spread = values - end.mean[part], end.covariance[part, part]
-            if observation.parts:
-                spread = spread + identity(recorded, seen) * observation.variance(end.mean[part])
-            if self.recursive:
-                innovation = innovation.where(seen > 0, 0)
-                spread = spread * outer(seen[:, None]) + identity(recorded, seen) * (1 - seen)
-            counted = scored[k] & followed
-            if unsure and k == 1:
-                counted = torch.zeros_like(counted)
-            size = self._propagator.relative_size(mean)[:recorded]
-            step = Step(
-                rows[k], scored[k], followed, counted, duration, exposure, inputs, mean, covariance,
-                end, seen, innovation, spread, self.marginals.precision[:, None] * size,
-            )  # fmt: skip
+            interval = rows[k], scored[k], followed, counted, duration, exposure, inputs
+            step = self._observed(interval, (mean, covariance), end, inside[k])
             yield step
             if k + 1 < len(rows):
                 mean, covariance = step.updated()
                 mean = self._propagator.within_reach(mean)
+
+    def _observed(
+        self, interval: tuple[Any, ...], start: tuple[Tensor, Tensor], end: Carried, inside: Tensor
+    ) -> Step:
+        """The step whose first fields are given, with its row set against its prediction."""
+        rows, observation, recorded = interval[0], self.model.observation, len(self.tracks.states)
+        part = slice(len(start[0]), None) if observation.exposure else slice(recorded)
+        values, predicted = self.tracks.states[:, rows], end.mean[part]
+        seen, one = (values.isfinite() & inside).to(values), identity(recorded, values)
+        size = self._propagator.relative_size(start[0])[:recorded]
+        least, censored = self.marginals.precision[:, None] * size, None
+        innovation, spread = values - predicted, end.covariance[part, part]
+        if observation.parts:
+            spread = spread + one * observation.variance(predicted, self._stated(rows))
+        if observation.censors:
+            low, high = (limit - predicted for limit in observation.interval(values))
+            variance = diagonal(spread).maximum(least.square())
+            chance = (
+                rows.double() * GOLDEN + torch.arange(recorded).to(values)[:, None] * 2**0.5
+            ) % 1
+            exact = innovation, 0, 0, math.nan
+            pseudo = zip(pseudo_observation(low, high, variance, chance), exact, strict=True)
+            censored = PseudoObservation(*(a.where(high > low, b) for a, b in pseudo))
+            innovation, spread = censored.innovation, spread + one * censored.variance
+        if self.recursive:
+            innovation = innovation.where(seen > 0, 0)
+            spread = spread * outer(seen[:, None]) + one * (1 - seen)
+        return Step(*interval, *start, end, seen, innovation, spread, least, censored)  # type: ignore[call-arg]
+
+    def _stated(self, rows: Tensor) -> Tensor | None:
+        return None if self.tracks.errors is None else self.tracks.errors[:, rows]
 
     def first(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The states' mean and covariance, given only these rows."""
@@ -229,7 +259,10 @@ class Filter:
         moments = self.marginals.mean, self.marginals.variance
         mean, variance = (moment[:, None].repeat(1, len(rows)) for moment in moments)
         seen = slice(len(values))
-        noise = self.model.observation.variance(values.nan_to_num())
+        observation = self.model.observation
+        low, high = observation.interval(values.nan_to_num())
+        noise = observation.variance(values.nan_to_num(), self._stated(rows))
+        noise = noise + (high - low).square().nan_to_num(posinf=0) / 12
         gain = (1 - noise / variance[seen]).clamp_min(0.1) * values.isfinite()
         mean[seen] += gain * (values - mean[seen]).nan_to_num()
         variance[seen] *= 1 - gain

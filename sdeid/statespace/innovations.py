@@ -60,7 +60,7 @@ class Innovations:
                 columns = [
                     step.seen,
                     step.negative_log_likelihood()[None],
-                    step.whitened,
+                    step.normal_scores,
                     (product(step.whitener, spread) * step.whitener).sum(1),
                     score,
                     product(step.transfer(0)[step.recorded, :recorded].transpose(0, 1), score),

@@ -26,6 +26,7 @@ FEWEST_WINDOWS, MOST_WINDOWS = 1000, 12_000
 MOST_VALUES = 16_000_000  # even if that leaves fewer windows
 INFORMATION_WORK = 1e9  # multiplications a pass; beyond it, the information is taken on a share
 PROBES = 256
+CENSORED_GAIN = 0.25  # about what a row teaches that says only that the value is unchanged
 FEWEST_ROWS = 10
 
 
@@ -93,7 +94,9 @@ class Likelihood:
             errors = model.observation.variance(marginals.mean[: len(variances), None])[:, 0]
             # The filter forgets its start by a factor of about 1 − gain in each step.
             gain = float((1 - errors / variances).clamp(0.08, 1).min())
-            lead = 2 + math.ceil(4 / gain)
+            lead = 2 + math.ceil(
+                4 / (min(gain, CENSORED_GAIN) if model.observation.censors else gain)
+            )
         return cls(tracks, marginals, lead, _windows(tracks, lead))
 
     @property

@@ -26,14 +26,14 @@ class Marginals(NamedTuple):
         """A hidden velocity's moments are those of its position's differences."""
         tracks = tracks.some(MOST_ROWS)
         changes, steps = tracks.changes(), tracks.steps
-        usual = steps.median()
+        usual = tracks.usual_step
         mean, variance = _moments(tracks.states)
         if model.sde.structure.dimension > len(tracks.states):
-            speed, spread = _moments(changes / steps.maximum(usual))
+            speed, spread = _moments(changes / steps.clamp_min(usual))
             noise = model.observation.variance(mean[:, None])[:, 0]
             spread = (spread - 2 * noise / usual**2).maximum(spread / 20)
             mean, variance = torch.cat([mean, speed]), torch.cat([variance, spread])
-        return cls(mean, variance, PRECISION * changes.abs().nanmean(1), LONG_STEP * float(usual))
+        return cls(mean, variance, PRECISION * changes.abs().nanmean(1), LONG_STEP * usual)
 
 
 def _moments(values: Tensor) -> tuple[Tensor, Tensor]:

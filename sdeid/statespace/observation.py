@@ -23,6 +23,7 @@ class Observation:
 
     name: ClassVar[str]
     hides_state: ClassVar[bool] = True  # whether a row leaves the state uncertain
+    censors: ClassVar[bool] = False  # whether a row gives only an interval
 
     @property
     def parameters(self) -> list[float]:
@@ -36,13 +37,22 @@ class Observation:
     def with_parameters(self, values: list[float]) -> Self:
         return self
 
-    def variance(self, predicted: Tensor) -> Tensor:
-        """Of the error that it adds to rows whose predicted values are (recorded, n)."""
+    def variance(self, predicted: Tensor, stated: Tensor | None) -> Tensor:
+        """Of the error that it adds to rows whose predicted values are (recorded, n). `stated` holds
+        the deviations that the file gives for those rows."""
         return predicted.new_zeros(len(predicted), 1)
 
     def variance_slopes(self, predicted: Tensor) -> Tensor | None:
         """∂variance / ∂parameters, (parameters, recorded, n), if they change nothing else."""
         return None
+
+    def interval(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The range of the values that would have been recorded as one between low and high."""
+        return low, high
+
+    def recorded(self, values: Tensor) -> Tensor:
+        """What it makes of values, (recorded, n), whose errors have been added."""
+        return values
 
 
 @dataclass(frozen=True)
@@ -67,7 +77,7 @@ class MeasurementNoise(Observation):
         variances = (max(0.0, new.get(j, old)) for j, old in enumerate(self.variances))
         return replace(self, variances=tuple(variances))
 
-    def variance(self, predicted: Tensor) -> Tensor:
+    def variance(self, predicted: Tensor, stated: Tensor | None) -> Tensor:
         return predicted.new_tensor(self.variances)[:, None]
 
     def variance_slopes(self, predicted: Tensor) -> Tensor:
@@ -80,6 +90,98 @@ class ModelError(MeasurementNoise):
 
     name = "model error"
     hides_state = False
+
+
+@dataclass(frozen=True)
+class VaryingNoise(Observation):
+    """Adds Σ c z + Σ c′ (z² − 1) to each state's error variance, where z are the standard scores of
+    the states. That covers counting errors and relative ones."""
+
+    coefficients: tuple[float, ...]  # state by state
+    centres: tuple[float, ...]
+    scales: tuple[float, ...]
+
+    name = "varying measurement noise"
+
+    @property
+    def parameters(self) -> list[float]:
+        return list(self.coefficients)
+
+    @property
+    def bounds(self) -> Bounds:
+        return [(-math.inf, math.inf)] * len(self.coefficients)
+
+    def with_parameters(self, values: list[float]) -> Self:
+        return replace(self, coefficients=tuple(values))
+
+    def features(self, values: Tensor) -> Tensor:
+        centres, scales = (values.new_tensor(v)[:, None] for v in (self.centres, self.scales))
+        scores = (values - centres) / scales
+        return torch.cat([scores, scores.square() - 1])
+
+    def variance(self, predicted: Tensor, stated: Tensor | None) -> Tensor:
+        coefficients = predicted.new_tensor(self.coefficients).view(len(predicted), -1)
+        return coefficients @ self.features(predicted)
+
+    def variance_slopes(self, predicted: Tensor) -> Tensor:
+        own = torch.eye(len(predicted)).to(predicted)[:, None, :, None]
+        return (own * self.features(predicted)[:, None]).flatten(0, 1)
+
+
+@dataclass(frozen=True)
+class RowErrors(Observation):
+    """Each value has the error deviation that the file gives beside it."""
+
+    usual: tuple[float, ...]  # the median variances, for rows that come with none
+
+    name = "each row's error"
+
+    def variance(self, predicted: Tensor, stated: Tensor | None) -> Tensor:
+        if stated is None:
+            return predicted.new_tensor(self.usual)[:, None]
+        return stated.nan_to_num().square()
+
+
+@dataclass(frozen=True)
+class Rounding(Observation):
+    """Each value was rounded to the nearest point of a grid."""
+
+    grains: tuple[float, ...]  # 0 for a state that was not
+    offsets: tuple[float, ...]
+
+    name = "rounding"
+    censors = True
+
+    def interval(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        half = low.new_tensor(self.grains)[:, None] / 2
+        return low - half, high + half
+
+    def recorded(self, values: Tensor) -> Tensor:
+        grains, offsets = (values.new_tensor(v)[:, None] for v in (self.grains, self.offsets))
+        return values.where(grains == 0, offsets + ((values - offsets) / grains).round() * grains)
+
+
+@dataclass(frozen=True)
+class Clipping(Observation):
+    """The sensor reads its limit for every value beyond it."""
+
+    lows: tuple[float | None, ...]
+    highs: tuple[float | None, ...]
+
+    name = "clipping"
+    censors = True
+
+    def interval(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        least, most = self._limits(low)
+        return low.where(low > least, -math.inf), high.where(high < most, math.inf)
+
+    def recorded(self, values: Tensor) -> Tensor:
+        return values.clamp(*self._limits(values))
+
+    def _limits(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        lows = [-math.inf if limit is None else limit for limit in self.lows]
+        highs = [math.inf if limit is None else limit for limit in self.highs]
+        return like.new_tensor(lows)[:, None], like.new_tensor(highs)[:, None]
 
 
 @dataclass(frozen=True)
@@ -126,6 +228,10 @@ class ObservationModel:
         return any(part.hides_state for part in self.parts)
 
     @property
+    def censors(self) -> bool:
+        return any(part.censors for part in self.parts)
+
+    @property
     def exposure(self) -> float:
         blur = self.get(MotionBlur)
         return blur.exposure if blur else 0.0
@@ -147,7 +253,18 @@ class ObservationModel:
     def with_parameters(self, values: list[float]) -> ObservationModel:
         return ObservationModel(tuple(p.with_parameters(values[span]) for p, span in self.spans()))
 
-    def variance(self, predicted: Tensor) -> Tensor:
+    def variance(self, predicted: Tensor, stated: Tensor | None = None) -> Tensor:
         """Of all the errors together: (recorded, n), or (recorded, 1) if the same in every row."""
         zero = predicted.new_zeros(len(predicted), 1)
-        return sum((part.variance(predicted) for part in self.parts), zero)
+        return sum((part.variance(predicted, stated) for part in self.parts), zero).clamp_min(0)
+
+    def interval(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        low = high = values
+        for part in self.parts:
+            low, high = part.interval(low, high)
+        return low, high
+
+    def recorded(self, values: Tensor) -> Tensor:
+        for part in self.parts:
+            values = part.recorded(values)
+        return values

@@ -16,6 +16,7 @@ from sdeid.sde.matrices import clipped_cholesky, congruence, lower_triangle, pro
 from sdeid.sde.rules import named_rule
 from sdeid.sde.sigma_points import cubature_points
 from sdeid.statespace.filter import Filter, Step
+from sdeid.statespace.observation import VaryingNoise
 
 _rule = functools.cache(named_rule)
 
@@ -82,8 +83,12 @@ class Sensitivity:
     def _error_slopes(self, step: Step) -> Iterator[tuple[slice, Tensor]]:
         """Of the observation errors' variances, with their columns in a covariance's responses."""
         for part, span in self._filter.model.observation.spans(self._spans[-1].stop - self._drift):
-            slopes = part.variance_slopes(step.end.mean[step.recorded])
+            predicted = step.end.mean[step.recorded]
+            slopes = part.variance_slopes(predicted)
             if slopes is not None and len(slopes):
+                observation = self._filter.model.observation
+                if observation.get(VaryingNoise):  # where it would be negative, it is zero
+                    slopes = slopes * (observation.variance(predicted) > 0)
                 yield span, slopes
 
     def _injected(self, step: Step, left: Tensor | None) -> Pair:

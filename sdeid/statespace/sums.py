@@ -76,7 +76,9 @@ class Summer:
             sums.stiff.add_(
                 (step.counted & (step.stiffness > FASTEST * len(step.mean) ** 0.5)).sum()
             )
-            kept = (step.counted & scattered(step.rows, self.probed)).nonzero()[:, 0]
+            kept = (
+                step.counted & (step.duration > 0) & scattered(step.rows, self.probed)
+            ).nonzero()[:, 0]
             parts = step.mean, step.inputs, step.duration[None]
             sums.probes.append(torch.cat([values[:, kept] for values in parts]))
         return sums

@@ -11,9 +11,16 @@ import torch
 from sdeid.learners.transition.fit import Fit
 from sdeid.learners.transition.initial import noise_on_positions
 from sdeid.learners.transition.penalty import FURTHER, PART
+from sdeid.optim.levenberg_marquardt import inverse
 from sdeid.sde.structure import Structure
-from sdeid.statespace.observation import MeasurementNoise, MotionBlur, ObservationModel
+from sdeid.statespace.observation import (
+    MeasurementNoise,
+    MotionBlur,
+    ObservationModel,
+    VaryingNoise,
+)
 
+FEW_STATES = 3
 BLUR = (0.25, 0.0)  # the correlations that blur alone can give, at lags 1 and 2
 BEYOND_BLUR = 0.075  # the excess over those that is a sign of inertia
 HEAVY_TAILS = 2.0  # the variance of a squared innovation, over a normal one's
@@ -59,6 +66,31 @@ def measurement_noise(fit: Fit, now: Specification) -> Iterator[Proposal]:
     yield Proposal(noise.name, float(gains[shown].sum()) - PART, specification)
 
 
+def varying_noise(fit: Fit, now: Specification) -> Iterator[Proposal]:
+    """The products of successive innovations' scores are the score for the errors' variance at the
+    row between them. If that variance follows the state, so do they."""
+    innovations, recorded = fit.innovations, len(fit.tracks.states)
+    noise = now.observation.get(MeasurementNoise)
+    if now.observation.get(VaryingNoise) or recorded > FEW_STATES or not (noise and noise.fitted):
+        return
+    both = innovations.counted[1:] & innovations.counted[:-1]
+    scores = -(innovations.earlier_score[:, 1:] * innovations.score[:, :-1])[:, both]
+    states = innovations.origin[:recorded, 1:][:, both]
+    flat = VaryingNoise((), tuple(states.mean(1).tolist()), tuple(states.std(1).tolist()))
+    features = torch.cat([torch.ones_like(states[:1]), flat.features(states)])
+    promise = 0.0
+    for terms in features * scores[:, None]:
+        total, information = terms.sum(1), terms @ terms.T
+        promise += (
+            float(total @ inverse(information) @ total - total[0] ** 2 / information[0, 0]) / 2
+        )
+    varying = flat.with_parameters([0.0] * (2 * recorded**2))
+    promise -= PART + FURTHER * (len(varying.coefficients) - 1)
+    yield Proposal(
+        varying.name, promise, replace(now, observation=now.observation.with_part(varying))
+    )
+
+
 def motion_blur(fit: Fit, now: Specification) -> Iterator[Proposal]:
     """It makes successive innovations correlate positively."""
     if now.observation.get(MotionBlur) or now.order == 2:
@@ -70,7 +102,7 @@ def motion_blur(fit: Fit, now: Specification) -> Iterator[Proposal]:
     shown = (size > least) & (gains > PART) & fit.innovations.noisy()
     if not shown.any():
         return
-    step, observation = float(fit.tracks.steps.median()), now.observation
+    step, observation = fit.tracks.usual_step, now.observation
     if (noise := observation.get(MeasurementNoise)) and noise.fitted:
         fitted = tuple(j for j in noise.fitted if noise.variances[j] > 0 and not shown[j])
         variances = tuple(v if j in fitted else 0.0 for j, v in enumerate(noise.variances))
@@ -119,5 +151,5 @@ def with_fewer_errors(fit: Fit) -> Iterator[tuple[str, float, ObservationModel]]
         fitted = tuple(k for k in noise.fitted if k != j)
         variances = tuple(0.0 if k == j else v for k, v in enumerate(noise.variances))
         rest = observation.with_part(MeasurementNoise(variances, fitted))
-        rest = rest if fitted else observation.without(MeasurementNoise)
+        rest = rest if fitted else observation.without(MeasurementNoise).without(VaryingNoise)
         yield f"no {noise.name} on {states[j]}", (FURTHER if fitted else PART) - loss, rest

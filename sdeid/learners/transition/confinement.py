@@ -54,7 +54,7 @@ def explodes(fit: Fit) -> bool:
 
     edge = torch.cat([offsets.argmin(1), offsets.argmax(1), distances.topk(2 * d).indices])
     starts = points[:, edge.repeat(PATHS // len(edge))]
-    step = STEP * float(tracks.steps.median()) / rate
+    step = STEP * tracks.usual_step / rate
     noise = wiener(structure.noises, starts, 0)
     *_, end = Simulator(sde.default_method, step).walk(sde, starts, [0, STEPS * step], noise)
     return not contains(box, structure.wrapped(end), slack=FAR).all()

@@ -60,7 +60,7 @@ def forcing(fit: Fit, now: Specification) -> Iterator[Proposal]:
     states = _standardised(structure.wrapped(residuals.points)[residuals.structure.unknown])
     values = residuals.values[fit.model.sde.reported_rows]
     values = torch.cat([values, values[: len(states)] * states])
-    step = float(fit.tracks.steps.median())
+    step = fit.tracks.usual_step
     if not (peak := strongest_period(residuals.clock, values, step, PART_LEVEL)):
         return
     period = _rounded(peak.period, peak.error, _calendar(structure))

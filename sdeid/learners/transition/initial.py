@@ -18,7 +18,7 @@ def data_box(tracks: Tracks, structure: Structure) -> Tensor:
     """The box around the data, with any hidden velocities, and one turn of each angle."""
     ranges = [tracks.states]
     if structure.known:
-        ranges.append(tracks.changes() / tracks.steps.maximum(tracks.steps.median()))
+        ranges.append(tracks.changes() / tracks.steps.clamp_min(tracks.usual_step))
     ranges.append(tracks.inputs)
     if structure.timed:
         ranges.append(tracks.origin + torch.stack(tracks.times.aminmax())[None])
@@ -32,7 +32,7 @@ def initial_guess(
     tracks: Tracks, structure: Structure, box: Tensor, sparse: Sparse, observation: ObservationModel
 ) -> StateSpaceModel:
     """No drift, and a constant G that explains what the observation errors leave of the changes."""
-    step = tracks.steps.median()
+    step = tracks.usual_step
     short = tracks.steps.clamp_min(step)  # the changes are scaled to the usual step
     if structure.known:  # a second difference has the variance ⅔ G h³ + 6 R
         size, share, time = _second_differences(tracks).square().nanmean(1), 6, 2 / 3 * step**3
@@ -58,6 +58,6 @@ def noise_on_positions(tracks: Tracks) -> Tensor:
 
 def _second_differences(tracks: Tracks) -> Tensor:
     """As if the steps were even; NaN across the end of a track."""
-    gaps, usual = tracks.times.diff(), tracks.steps.median()
+    gaps, usual = tracks.times.diff(), tracks.usual_step
     changes = tracks.states.diff() * usual / gaps
     return changes.where(~tracks.first[1:] & (gaps > usual / 3), math.nan).diff()

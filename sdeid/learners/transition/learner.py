@@ -14,6 +14,7 @@ from sdeid.learners.transition import candidates, cycles, intervals, terms
 from sdeid.learners.transition.candidates import Proposer, Specification
 from sdeid.learners.transition.fit import Fitter
 from sdeid.learners.transition.search import Choice, Search
+from sdeid.learners.transition.stated import AUTO, stated_observation
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.formula import Formulas
 from sdeid.models.sparse import Sparse
@@ -24,9 +25,6 @@ from sdeid.sde.rules import named_rule
 from sdeid.sde.structure import TIME, Structure
 from sdeid.statespace.cells import cells
 from sdeid.statespace.likelihood import Evaluation
-from sdeid.statespace.observation import MeasurementNoise, MotionBlur, ObservationModel
-
-AUTO = (None, "auto")
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,8 @@ class Transition(Method):
     order: int | None = None  # 2 if velocities were not recorded
     exposure: float | None = None
     measurement_noise: Any = None  # its deviation, or one for each state
+    resolution: Any = None  # the grain that values were rounded to, or one for each state
+    clipping: Any = None  # false if values that pile up at a limit are true ones
     period: Any = None  # of a forcing: a time, "day" or "year", or a list of them
     trend: Any = None
 
@@ -97,7 +97,9 @@ class Transition(Method):
         own_states = structure != structure.plain or simulated or isinstance(families[0], Formulas)
         assert isinstance(training.optimizer, LevenbergMarquardt)
         fitter = Fitter(tracks, training.optimizer, lambda point: training.report(_progress(point)))
-        given = Specification(structure, self._observation(tracks), self.order or 1)
+        sensor = (False, False) if simulated else (self.resolution, self.clipping)
+        observation = stated_observation(tracks, self.measurement_noise, self.exposure, *sensor)
+        given = Specification(structure, observation, self.order or 1)
         search = Search(fitter, given, training, self._proposers(structure, training, own_states))
         return _finished(search.run(), structure, tuple(search.selector.trials))
 
@@ -106,6 +108,7 @@ class Transition(Method):
         in_time = given.timed or "time" in training.undeclared
         offered: list[tuple[bool, Proposer]] = [
             (open_noise, candidates.measurement_noise),
+            (open_noise, candidates.varying_noise),
             (self.exposure is None, candidates.motion_blur),
             (
                 self.order is None and not own_states,
@@ -121,7 +124,7 @@ class Transition(Method):
 
     def _with_time(self, structure: Structure, family: Any, tracks: Tracks) -> Structure:
         """With the dependence on time that the options, or the user's formulas, state."""
-        periods = self._periods(structure, float(tracks.steps.median()))
+        periods = self._periods(structure, tracks.usual_step)
         taken = TIME in (*structure.states, *structure.inputs)
         if taken and (periods or self.trend is True):
             raise SdeidError("A state or an input is called t, like the time. Rename its column.")
@@ -153,32 +156,6 @@ class Transition(Method):
                 )
             periods.append(float(value))
         return tuple(dict.fromkeys(periods))
-
-    def _observation(self, tracks: Tracks) -> ObservationModel:
-        stated = self.measurement_noise or 0
-        deviations = stated if isinstance(stated, list | tuple) else [stated] * len(tracks.states)
-        if len(deviations) != len(tracks.states) or not all(
-            is_number(s) and s >= 0 for s in deviations
-        ):
-            raise SdeidError(
-                f"measurement_noise is {stated}. Give its standard deviation, or a list with one "
-                "for each state; or leave it out, and it is estimated."
-            )
-        step = float(tracks.steps.median())
-        if self.exposure and self.exposure > 1.001 * step:
-            raise SdeidError(
-                f"exposure={self.exposure:g} is longer than the step, {step:g}. "
-                "Give it in the units of the time."
-            )
-        observation, variances = ObservationModel(), tracks.times.new_tensor(deviations).square()
-        if variances.any():
-            if (2 * variances > 1.3 * tracks.changes().square().nanmean(1)).any():
-                raise SdeidError(
-                    f"measurement_noise={stated} is more than the data change from row to row. "
-                    "Give it in the states' units, or leave it out."
-                )
-            observation = observation.with_part(MeasurementNoise(tuple(variances.tolist())))
-        return observation.with_part(MotionBlur(self.exposure)) if self.exposure else observation
 
 
 def _progress(point: Evaluation) -> Progress:
