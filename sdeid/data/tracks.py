@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,9 +45,9 @@ class Tracks:
         """The time from each row that has a successor to that successor. It may be zero."""
         return self.times.diff()[~self.first[1:]]
 
-    @property
+    @functools.cached_property
     def usual_step(self) -> float:
-        """The median of the steps that take any time."""
+        """The median, without the steps between repeated measurements."""
         steps = self.steps
         return float(steps[steps > 0].median())
 
