@@ -7,7 +7,8 @@ import torch
 
 from sdeid.data.tracks import Tracks
 
-STANDARD_TURNS = (math.tau, 360.0)
+DEGREES = 360.0
+STANDARD_TURNS = (math.tau, DEGREES)
 
 
 def wrapping_period(tracks: Tracks, state: int) -> float | None:

@@ -61,8 +61,19 @@ class Tracks:
         return self.points(self.first, timed)
 
     def changes(self) -> Tensor:
-        """The states' changes over those steps, (d, steps)."""
-        return self.states.diff()[:, ~self.first[1:]]
+        """The states' changes over those steps, (d, steps).
+
+        After missing values, the change since the last present one is scaled to the step, as a
+        random walk's would be. A channel that is sampled slowly has no others.
+        """
+        present = self.states.isfinite()
+        if present.all():
+            return self.states.diff()[:, ~self.first[1:]]
+        rows = torch.arange(len(self.times), device=self.times.device)
+        last = rows.where(present | self.first, 0).cummax(1).values[:, :-1]
+        shares = (self.times.diff() / (self.times[1:] - self.times[last])).nan_to_num(1)
+        changes = (self.states[:, 1:] - self.states.gather(1, last)) * shares.sqrt()
+        return changes[:, ~self.first[1:]]
 
     def among(self, rows: Tensor, first: Tensor) -> Tracks:
         """Some rows, in order. A track begins at those marked, and wherever one began before."""

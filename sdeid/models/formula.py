@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,11 +23,12 @@ from sdeid.sde.definition import (
     read_hamiltonians,
 )
 from sdeid.sde.program import Program
-from sdeid.sde.structure import Structure
+from sdeid.sde.structure import TIME, Structure
 
 log = logging.getLogger(__name__)
 
 MAX_CONSTANTS = 50
+LEAST_SPAN = 1e-4  # of the times, over their size; its square must stay above the solver's ridge
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +154,8 @@ class Formulas:
                 len(structure.states), box, *numbers, structure.variables, own, texts, noises
             )
 
+        if structure.timed:
+            self._check_clock(constants, *box[:, -1].tolist())
         parts = {key: value for key, value in vars(self).items() if key != "start"}
         if structure.hamiltonian:
             h0, *others = read_hamiltonians(Definition(states, **parts), names, "model")
@@ -172,6 +176,18 @@ class Formulas:
             (formula(f, len(states)),) if self.has_drift else (),
             (formula(g, entries, g.cols),) if g.cols else (),
         )
+
+    def _check_clock(self, constants: list[str], first: float, last: float) -> None:
+        """On a clock that is far from zero, c·t cannot be told from a constant in double precision."""
+        text = str([self.drift, self.diffusion, self.hamiltonian, self.noise_hamiltonians])
+        bare = re.sub(rf"\(\s*{TIME}\s*[-+]\s*[\d.e+]+\s*\)", "", text)
+        factor = "|".join(map(re.escape, constants)) or "$^"
+        scaled = re.search(rf"\b({factor})\s*\*\s*{TIME}\b|\b{TIME}\s*[*/]\s*({factor})\b", bare)
+        if scaled and last - first < LEAST_SPAN * abs(first):
+            raise SdeidError(
+                f"The clock starts at {first:.10g}, too far from zero to fit a constant times t. "
+                f"Write (t - {first:.10g}) in place of t."
+            )
 
     def _names(self, structure: Structure) -> tuple[dict[str, sympy.Expr], list[str]]:
         names = formulas.names(structure)

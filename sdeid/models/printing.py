@@ -1,5 +1,6 @@
 """A fitted model in writing: its equations, its constants' intervals, and a system's file."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -49,8 +50,9 @@ def convention(model: FittedSDE) -> str:
     return "Itô: each state changes by f dt + g dW, and G = g gᵀ"
 
 
-def equations(model: FittedSDE, digits: int = SHOWN_DIGITS) -> dict[str, str | None]:
+def equations(model: FittedSDE, digits: int | None = None) -> dict[str, str | None]:
     """Formulas by their left-hand sides, such as f[x] and G[x,y]; None for a flexible function."""
+    digits = digits or _shown_digits(model)
     texts: dict[str, str | None] = {f"f[{x}]": f for x, f in model.structure.known.items()}
     for function, labels in labelled(model):
         texts |= dict(zip(labels, _texts(function, digits), strict=True))
@@ -135,6 +137,14 @@ def definition(model: FittedSDE) -> dict[str, Any] | None:
         entry |= {} if wall.velocity is None else {"velocity": states[wall.velocity]}
     keys["domain"] = dict(zip(structure.variables, model.box.T.tolist(), strict=True))
     return {key: value for key, value in keys.items() if value}
+
+
+def _shown_digits(model: FittedSDE) -> int:
+    """A clock far from zero magnifies the rounding of what multiplies it."""
+    first, last = model.box[:, -1].tolist()
+    if not (model.structure.timed and 0 < last - first < abs(first)):
+        return SHOWN_DIGITS
+    return min(EXACT_DIGITS, SHOWN_DIGITS + int(math.log10(abs(first) / (last - first))))
 
 
 def _named(constant: Constant, model: FittedSDE) -> str:

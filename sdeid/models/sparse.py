@@ -18,6 +18,7 @@ from sdeid.sde.structure import TIME, Structure
 
 MAX_TERMS = 2000  # in the whole drift
 FEW_VARIABLES = 3  # up to which every entry of G may depend on every variable
+DECADES = 100  # the ratio of a positive state's ends, beyond which its logarithm is offered
 TIME_DEGREE = 3  # of a power or a harmonic of the time, with the monomial that it multiplies
 
 
@@ -59,13 +60,17 @@ class Sparse:
         if math.comb(count + degree, degree) * rows > MAX_TERMS:
             raise SdeidError(f"The drift would have over {MAX_TERMS} terms. Lower model.degree.")
         library = self._library(structure, box, degree)
-        if self.degree is not None or degree >= 3:
+        if self.degree is not None:
             return (_terms(library, structure, box),) * rows
-        # Each state can still hold itself in a well.
-        plain = _shifted(structure, box)
-        own = [plain.get(structure.states[j], sympy.S.One) for j in structure.unknown]
-        powers = ([formulas.text(x**2), formulas.text(x**3)] for x in own)
-        return tuple(_terms([*library, *more], structure, box) for more in powers)
+        plain, functions = _shifted(structure, box), []
+        for j in structure.unknown:
+            name, (low, high), own = structure.states[j], box[:, j].tolist(), []
+            if degree < 3 and name in plain:  # each state can still hold itself in a well
+                own += [formulas.text(plain[name] ** k) for k in (2, 3)]
+            if 0 < DECADES * low < high and name in plain:  # or revert on a logarithmic scale
+                own.append(f"{name}*log(abs({name}))")
+            functions.append(_terms([*library, *own], structure, box))
+        return tuple(functions)
 
     def noise(self, structure: Structure, box: Tensor) -> tuple[Terms, ...]:
         """H1, H2, ..., or each entry of G's lower triangle."""

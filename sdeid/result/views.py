@@ -69,7 +69,7 @@ def parts(model: FittedSDE, estimate: Estimate) -> list[str]:
         exposure = _measured(found["exposure"], found["exposure_error"])
         lines.append(f"Motion blur: each value is a mean over a time of {exposure}.")
     for period, error in zip(structure.forcing, estimate.period_errors, strict=True):
-        lines.append(f"The process is forced with a period of {_measured(period, error, 7)}.")
+        lines.append(f"The process is forced with a period of {_measured(period, error, 9)}.")
     if structure.timed:
         lines.append("The model depends on the time t, which is the data's own clock.")
     for name in structure.angles:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdeid.data.tracks import GOLDEN, Tracks
+from sdeid.data.tracks import Tracks
 from sdeid.sde.matrices import (
     clipped_cholesky,
     diagonal,
@@ -236,9 +236,7 @@ class Filter:
         if observation.censors:
             low, high = (limit - predicted for limit in observation.interval(values))
             variance = diagonal(spread).maximum(least.square())
-            chance = (
-                rows.double() * GOLDEN + torch.arange(recorded).to(values)[:, None] * 2**0.5
-            ) % 1
+            chance = self._chances[:, rows]
             exact = innovation, 0, 0, math.nan
             pseudo = zip(pseudo_observation(low, high, variance, chance), exact, strict=True)
             censored = PseudoObservation(*(a.where(high > low, b) for a, b in pseudo))
@@ -284,6 +282,12 @@ class Filter:
         if self.recursive and not (diagonal(end.covariance) >= 0).all():
             return end._replace(covariance=outer(clipped_cholesky(end.covariance)))
         return end
+
+    @functools.cached_property
+    def _chances(self) -> Tensor:
+        """Uniform numbers for the censored rows' residuals. The fit does not depend on them."""
+        states, generator = self.tracks.states, torch.Generator().manual_seed(0)
+        return torch.rand(states.shape, generator=generator, device="cpu").to(states)
 
     @functools.cached_property
     def _propagator(self) -> Propagator:

@@ -35,7 +35,7 @@ class Innovations:
     origin: Tensor  # (variables, n): where the interval began
     duration: Tensor
     misses: Tensor  # the filter's correction c of the states, and the triangle of c cᵀ − E[c cᵀ]
-    variances: Tensor  # (states, n): E[c²]
+    variances: Tensor  # (states, n): E[c²], or its bound if the row was censored
     clock: Tensor  # the time of the interval's middle
 
     @classmethod
@@ -69,7 +69,7 @@ class Innovations:
                     step.duration[None],
                     move,
                     lower_triangle(outer(move[:, None]) - expected),
-                    diagonal(expected),
+                    diagonal(step.end.covariance)[free] if step.censored else diagonal(expected),
                 ]
                 counted = slice(None) if step.counted.all() else step.counted
                 table[:, step.rows[counted]] = torch.cat(columns)[:, counted]

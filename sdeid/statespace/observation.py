@@ -38,8 +38,8 @@ class Observation:
         return self
 
     def variance(self, predicted: Tensor, stated: Tensor | None) -> Tensor:
-        """Of the error that it adds to rows whose predicted values are (recorded, n). `stated` holds
-        the deviations that the file gives for those rows."""
+        """Of the error that it adds to rows whose predicted values are (recorded, n). `stated`
+        holds the deviations that the file gives for those rows."""
         return predicted.new_zeros(len(predicted), 1)
 
     def variance_slopes(self, predicted: Tensor) -> Tensor | None:

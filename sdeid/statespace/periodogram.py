@@ -1,6 +1,10 @@
 """The score test for a period: a periodogram of residuals, along the time or along a state."""
 
+from __future__ import annotations
+
+import functools
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -8,63 +12,91 @@ from torch import Tensor
 
 OVERSAMPLING = 4
 MOST_BINS = 1 << 19
-FEWEST_CYCLES = 2.5
+FEWEST_CYCLES = 1.8
 NEIGHBOURS = 64  # independent frequencies, whose median gives the background's level
 MOST_HARMONICS = 6
 
 
 class Peak(NamedTuple):
     period: float
-    error: float  # its standard error
-    gain: float  # in log-likelihood, of its sine and cosine, less the log of the number of trials
+    gain: float  # in log-likelihood, of its sine and cosine
 
 
-def strongest_period(
-    positions: Tensor, values: Tensor, spacing: float, level: float
-) -> Peak | None:
-    """The period that best explains any row of `values`, (k, n), if noise alone would give such a
-    peak with a probability below `level`. Positions closer than `spacing` count as one.
+@dataclass(frozen=True)
+class Periodogram:
+    """Of each row of the values, whose positions need not be even.
 
-    The power is measured against the background nearby, so that residuals with memory show no
-    period. A peak may be a harmonic, so the lowest significant frequency that divides it is taken.
+    Power is measured against the background nearby, so that residuals with memory show no period.
     """
-    low, high = (float(end) for end in positions.aminmax())
-    spacing = max(spacing, (high - low) / MOST_BINS)
-    if not high - low > 8 * FEWEST_CYCLES * spacing:
-        return None
-    bins = ((positions - low) / spacing).round().long()
-    size = 1 << math.ceil(math.log2(OVERSAMPLING * (int(bins.max()) + 1)))
-    resolution = size * spacing / (high - low)  # bins between independent frequencies
-    first, block = math.ceil(FEWEST_CYCLES * resolution), math.ceil(NEIGHBOURS * resolution)
-    gains = values.new_zeros(size // 2 + 1)
-    for row in values:
-        binned = torch.zeros(size, device=row.device).index_add_(0, bins, row.float())
-        power = torch.view_as_real(torch.fft.rfft(binned)).square().sum(1)
-        power /= float(row.square().sum()) + 1e-30
-        gains = gains.maximum(power / _background(power, block))
-    # Two samples in a cycle cannot tell its sine from its cosine.
-    gains[:first], gains[int(0.45 * size) :] = 0, 0
-    trials = math.log(len(values) * size / resolution)
-    best = int(gains.argmax())
-    gain = float(gains[best]) - trials
-    if gain < -math.log(level):
-        return None
-    left, centre, right = gains[best - 1 : best + 2].tolist()
-    place = best + (right - left) / (2 * (2 * centre - left - right) + 1e-30)
-    divisors = range(1, min(MOST_HARMONICS, best // first) + 1)
-    # The main peak's side lobes fall as the inverse square of their distance.
-    lobes = {k: centre * (resolution / (place - place / k)) ** 2 if k > 1 else 0 for k in divisors}
-    harmonic = max(
-        k for k in divisors if gains[round(place / k)] > lobes[k] - 2 * math.log(level) or k == 1
-    )
-    period = size * spacing / place
-    error = period**2 / (math.tau * float(positions.std()) * math.sqrt(2 * centre))
-    return Peak(harmonic * period, harmonic * error, gain)
 
+    bins: Tensor  # (n,): of the positions
+    values: Tensor  # (k, n), with unit sums of squares
+    spacing: float  # of the bins
+    span: float
+    deviation: float  # of the positions
 
-def _background(power: Tensor, block: int) -> Tensor:
-    """The mean power around each frequency, from medians; at least that of white noise."""
-    block = min(block, len(power))
-    medians = power.unfold(0, block, block).median(1).values / math.log(2)
-    places = (torch.arange(len(power), device=power.device) // block).clamp_max(len(medians) - 1)
-    return medians.clamp_min(1)[places]
+    @classmethod
+    def of(cls, positions: Tensor, values: Tensor, spacing: float) -> Periodogram | None:
+        """Positions closer than `spacing` count as one. None if they span too few such steps."""
+        low, high = (float(end) for end in positions.aminmax())
+        spacing = max(spacing, (high - low) / MOST_BINS)
+        if not high - low > 16 * spacing:
+            return None
+        bins = ((positions - low) / spacing).round().long()
+        values = (values / (values.norm(dim=1, keepdim=True) + 1e-300)).float()
+        return cls(bins, values, spacing, high - low, float(positions.std()))
+
+    @property
+    def trials(self) -> float:
+        """The log of the number of independent frequencies."""
+        return math.log(len(self.values) * self.span / self.spacing)
+
+    def error(self, period: float, gain: float) -> float:
+        """The standard error of the period of a wave that gains so much."""
+        return period**2 / (math.tau * self.deviation * math.sqrt(2 * gain))
+
+    def peak(self, row: int, level: float) -> Peak:
+        """The row's highest peak. That may be a harmonic, so its period is that of the lowest
+        frequency that divides it and has power at this significance level."""
+        power, first = self._power(self.values[row]), math.ceil(FEWEST_CYCLES * self._resolution)
+        gains = power / self._background(power)
+        # Two samples in a cycle cannot tell its sine from its cosine.
+        best = first + int(gains[first : int(0.45 * self._size)].argmax())
+        left, centre, right = power[best - 1 : best + 2].tolist()
+        place = best + min(
+            1, max(-1, (right - left) / (2 * abs(2 * centre - left - right) + 1e-30))
+        )
+        harmonic = 1
+        for k in range(2, min(MOST_HARMONICS, best // first) + 1):
+            # The peak's own side lobes fall as the inverse square of their distance.
+            lobe = float(gains[best]) * (self._resolution / (place - place / k)) ** 2
+            if gains[round(place / k)] > lobe - 2 * math.log(level):
+                harmonic = k
+        return Peak(harmonic * self._size * self.spacing / place, float(gains[best]))
+
+    def background(self, row: int, period: float) -> float:
+        """The row's mean power around a period, over white noise's. A taper keeps a strong peak's
+        side lobes out of it."""
+        taper = (math.pi * self.bins * self.spacing / self.span).sin().square()
+        tapered = self.values[row] * taper
+        power = self._power(tapered / (tapered.norm() + 1e-30))
+        return float(self._background(power)[round(self._size * self.spacing / period)])
+
+    @functools.cached_property
+    def _size(self) -> int:
+        return 1 << math.ceil(math.log2(OVERSAMPLING * (self.span / self.spacing + 2)))
+
+    @property
+    def _resolution(self) -> float:
+        """The places between independent frequencies."""
+        return self._size * self.spacing / self.span
+
+    def _power(self, values: Tensor) -> Tensor:
+        binned = values.new_zeros(self._size).index_add_(0, self.bins, values)
+        return torch.view_as_real(torch.fft.rfft(binned)).square().sum(1)
+
+    def _background(self, power: Tensor) -> Tensor:
+        block = min(math.ceil(NEIGHBOURS * self._resolution), len(power))
+        medians = power.unfold(0, block, block).median(1).values / math.log(2)
+        places = torch.arange(len(power), device=power.device) // block
+        return medians.clamp_min(1)[places.clamp_max(len(medians) - 1)]

@@ -132,8 +132,9 @@ def inertia(fit: Fit, now: Specification, with_noise: bool) -> Iterator[Proposal
     if with_noise and (guess.any() or observation.get(MeasurementNoise)):
         noise = MeasurementNoise(tuple(guess.tolist()), tuple(range(len(guess))))
         observation = observation.with_part(noise)
-    largest = torch.stack([size for size, _ in correlations]).amax(0).clamp_max(1 - 1e-9)
-    promise = float(-(1 - largest.square()).log().sum()) * fit.point.count / 2
+    largest = torch.stack([size for size, _ in correlations]).amax(0)
+    # A wrong drift makes innovations correlate too, so one that explains half of them goes first.
+    promise = float(largest.square().clamp_max(0.5).sum()) * fit.point.count / 2
     yield Proposal("inertia", promise, replace(now, observation=observation, order=2))
 
 

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+import sympy
 import torch
 from torch import Tensor
 
-from sdeid.data.angles import STANDARD_TURNS
+from sdeid.data.angles import DEGREES, STANDARD_TURNS
 from sdeid.learners.transition.candidates import Proposal, Specification
 from sdeid.learners.transition.fit import Fit
 from sdeid.learners.transition.penalty import PART, PART_LEVEL, PARTNER
@@ -18,36 +19,30 @@ from sdeid.models.terms import Terms
 from sdeid.sde import formulas
 from sdeid.sde.clock import calendar_periods
 from sdeid.sde.structure import TIME, Structure
-from sdeid.statespace.periodogram import MOST_HARMONICS, strongest_period
+from sdeid.statespace.periodogram import MOST_HARMONICS, Periodogram
+from sdeid.statespace.score_tests import Residuals
 
 MOST_PERIODS = 3
+FEWEST_TURNS = 2.5
 STATE_BINS = 2048
+FEW_CYCLES = 10  # in a record, below which a process that wanders can pass for a forced one
 AGREEMENT = 4.0  # standard errors, within which a period is taken for a standard one
-FASTER = range(4, 20)  # half cycles over the recording, in changes that a cubic cannot follow
+SLOW = range(4, 24)  # half cycles over the record
 UNEXPLAINED = 0.05  # of a trend's gain: what those may gain beside it, beyond twice that of chance
 
 
 def trend(fit: Fit, now: Specification) -> Iterator[Proposal]:
-    """Powers of the time, alone or times the state, in each drift and each variance.
-
-    A process that wanders or switches changes with time too, but faster changes then explain much
-    that the powers do not. That is no trend.
-    """
+    """Powers of the time, alone or times the state, in each drift and each variance."""
     if (now.structure.timed and now.structure.trend) or _names_time(now.structure):
         return
     residuals, promise = fit.residuals, 0.0
     time, cost = _standardised(residuals.clock), PART + math.log(fit.point.count) / 2
-    shares = (time - time.min()) / (time.max() - time.min() + 1e-300)
     for k, row in enumerate(fit.model.sde.reported_rows):
-        x = _standardised(residuals.points[residuals.structure.unknown[k % residuals.states]])
-        known = torch.stack([torch.ones_like(x), x, x * x, x * x * x])
-        powers = torch.stack([time, time * time, time * time * time, time * x])
-        gains = residuals.gains(powers, known, row)
-        if gains.max() > cost:
-            waves = (math.pi * shares.new_tensor(FASTER)[:, None] * shares).cos()
-            rest = residuals.joint_gain(waves, torch.cat([known, powers]), row) - len(FASTER)
-            if rest < UNEXPLAINED * residuals.joint_gain(powers, known, row):
-                promise += float(gains.max()) - cost
+        known = _own_powers(residuals, k)
+        powers = torch.stack([time, time * time, time * time * time, time * known[1]])
+        gain = float(residuals.gains(powers, known, row).max())
+        if gain > cost and not _wanders(residuals, powers, known, row):
+            promise += gain - cost
     structure = replace(now.structure, timed=True, trend=True)
     yield Proposal("trend", promise, replace(now, structure=structure))
 
@@ -57,49 +52,74 @@ def forcing(fit: Fit, now: Specification) -> Iterator[Proposal]:
     residuals, structure = fit.residuals, now.structure
     if len(structure.forcing) >= MOST_PERIODS or _names_time(structure):
         return
-    states = _standardised(structure.wrapped(residuals.points)[residuals.structure.unknown])
-    values = residuals.values[fit.model.sde.reported_rows]
-    values = torch.cat([values, values[: len(states)] * states])
-    step = fit.tracks.usual_step
-    if not (peak := strongest_period(residuals.clock, values, step, PART_LEVEL)):
+    rows, states = fit.model.sde.reported_rows, residuals.states
+    known = [_own_powers(residuals, k) for k in range(states)]
+    values, own = residuals.values[rows], torch.stack([powers[1] for powers in known])
+    # A state follows a slow forcing, and the drift then hides it in the residuals. So the state's
+    # own peak is tested too.
+    channels = torch.cat([values, values[:states] * own, own])
+    if not (spectrum := Periodogram.of(residuals.clock, channels, fit.tracks.usual_step)):
         return
-    period = _rounded(peak.period, peak.error, _calendar(structure))
+    gain, period = 0.0, 0.0
+    for channel in range(len(channels)):
+        peak, (kind, j) = spectrum.peak(channel, PART_LEVEL), divmod(channel, states)
+        if peak.gain < spectrum.trials:
+            continue
+        phase = (residuals.clock - residuals.clock[0]) * (math.tau / peak.period)
+        waves = torch.stack([wave(n * phase) for n in (1, 2, 3) for wave in (torch.sin, torch.cos)])
+        row, slopes = rows[channel if kind == 1 else j], waves[:2] * own[j]
+        # The periodogram leaves out what the drift has absorbed, and this test does not.
+        found = residuals.joint_gain(slopes if kind == 2 else waves[:2], known[j], row)
+        found /= spectrum.background(j if kind == 3 else channel, peak.period)
+        found = found if kind == 3 else max(found, peak.gain)
+        slow, features = spectrum.span < FEW_CYCLES * peak.period, torch.cat([waves, slopes])
+        if found > gain and not (slow and _wanders(residuals, features, known[j], row)):
+            gain, period = found, peak.period
+    if gain < spectrum.trials - math.log(PART_LEVEL):
+        return
+    error = spectrum.error(period, gain)
+    period = _rounded(period, error, _calendar(structure))
     # A period that was found earlier may be a harmonic of this one.
-    others = [p for p in structure.forcing if not _divides(p, period, peak.error, 3)]
-    low, high = (float(end) for end in residuals.clock.aminmax())
+    others = [p for p in structure.forcing if not _divides(p, period, error, 3)]
     structure = replace(
         structure,
         timed=True,
         trend=structure.timed and structure.trend,
         forcing=(*others, period),
-        epoch=structure.epoch if others else round_centre(low, high),
+        epoch=structure.epoch if others else round_centre(*map(float, residuals.clock.aminmax())),
     )
-    yield Proposal(f"period {period:.4g}", peak.gain - PART, replace(now, structure=structure))
+    yield Proposal(f"period {period:.4g}", gain - PART, replace(now, structure=structure))
 
 
-def periodic_states(fit: Fit, now: Specification) -> Iterator[Proposal]:
+def periodic_states(fit: Fit, now: Specification, any_state: bool) -> Iterator[Proposal]:
     """A state that is an angle, although it was recorded without wrapping."""
     residuals, structure = fit.residuals, now.structure
     values = residuals.values[fit.model.sde.reported_rows]
     for name, x in zip(structure.states, residuals.points, strict=False):
-        if name in structure.angles:
+        # An angle that was declared with no period may still be in degrees.
+        if name in structure.periods or not (name in structure.angles or any_state):
             continue
         # A period within a few steps' noise could not be resolved.
         j = structure.states.index(name)
         spacing = max(
             float(x.max() - x.min()) / STATE_BINS, float(fit.point.variances[j].sqrt()) / 4
         )
-        if not (peak := strongest_period(x, values, spacing, PART_LEVEL)):
+        if not (spectrum := Periodogram.of(x, values, spacing)):
             continue
-        standard = (
-            p
-            for p in STANDARD_TURNS
-            if _divides(peak.period, p, peak.error * p / peak.period, MOST_HARMONICS)
+        peaks = (spectrum.peak(row, PART_LEVEL) for row in range(len(values)))
+        period, gain = max(peaks, key=lambda peak: peak.gain)
+        if gain < spectrum.trials - math.log(PART_LEVEL) or spectrum.span < FEWEST_TURNS * period:
+            continue
+        error = spectrum.error(period, gain)
+        turns = (
+            p for p in STANDARD_TURNS if _divides(period, p, error * p / period, MOST_HARMONICS)
         )
-        period = next(standard, None) or _rounded(peak.period, peak.error, ())
+        period = next(turns, None) or _rounded(period, error, ())
+        if name in structure.angles and period != DEGREES:
+            continue
         changed = structure.with_angle(name, period)
         yield Proposal(
-            f"{name} periodic in {period:.4g}", peak.gain - PART, replace(now, structure=changed)
+            f"{name} periodic in {period:.4g}", gain - PART, replace(now, structure=changed)
         )
 
 
@@ -186,6 +206,23 @@ def period_errors(fit: Fit, given: Structure) -> tuple[float, ...]:
     )
 
 
+def _own_powers(residuals: Residuals, row: int) -> Tensor:
+    """1, x, x² and x³ of the state that a reported row belongs to. A drift can absorb those."""
+    structure = residuals.structure
+    x = structure.wrapped(residuals.points)[structure.unknown[row % residuals.states]]
+    return _standardised(x) ** torch.arange(4, device=x.device)[:, None]
+
+
+def _wanders(residuals: Residuals, features: Tensor, known: Tensor, row: int) -> bool:
+    """A process that wanders or switches changes with time too, but other slow changes then explain
+    much that these features do not."""
+    clock = residuals.clock
+    shares = (clock - clock.min()) / (clock.max() - clock.min())
+    waves = (math.pi * shares.new_tensor(SLOW)[:, None] * shares).cos()
+    rest = residuals.joint_gain(waves, torch.cat([known, features]), row) - len(SLOW)
+    return rest > UNEXPLAINED * residuals.joint_gain(features, known, row)
+
+
 def _calendar(structure: Structure) -> tuple[float, ...]:
     return tuple(calendar_periods(structure.time_unit).values())
 
@@ -212,12 +249,21 @@ def _rounded(period: float, error: float, standard: tuple[float, ...]) -> float:
     return next((p for p in standard if _divides(period, p, error, 1)), round(period, digits))
 
 
-def without_idle_time(sde: FittedSDE) -> FittedSDE:
-    """The pilot fit may depend on the time where the formulas that were asked for do not."""
+def with_used_time(sde: FittedSDE, required: bool) -> FittedSDE:
+    """The pilot fit may have a trend, or depend on the time at all, where the final formulas do
+    not. A structure that was declared with the time keeps it."""
     functions = [f for f in sde.functions() if isinstance(f, Terms | Formula)]
-    texts = (text for f in functions for text in (f.library if isinstance(f, Terms) else f.texts))
-    if len(functions) < len(sde.functions()) or TIME in formulas.NAME.findall(" ".join(texts)):
+    if len(functions) < len(sde.functions()) or not sde.structure.timed:
         return sde
+    time, expressions = formulas.symbol(TIME), [e for f in functions for e in f.expressions()]
+    if required or any(e.has(time) for e in expressions):
+        steady = (
+            e.xreplace(dict.fromkeys(e.atoms(sympy.sin, sympy.cos), sympy.Dummy()))
+            for e in expressions
+        )
+        return replace(
+            sde, structure=replace(sde.structure, trend=any(e.has(time) for e in steady))
+        )
     structure = replace(sde.structure, timed=False, forcing=(), epoch=0.0, trend=True)
     names, box = structure.variables, sde.box[:, : len(structure.variables)]
     plain = sde.with_functions([replace(f, variables=names, box=box.to(f.box)) for f in functions])

@@ -116,7 +116,12 @@ class Transition(Method):
             ),
             (in_time and self.trend in AUTO, cycles.trend),
             (in_time and self.period in AUTO, cycles.forcing),
-            ("angles" in training.undeclared and given == given.plain, cycles.periodic_states),
+            (
+                bool(training.undeclared) and given == given.plain,
+                functools.partial(
+                    cycles.periodic_states, any_state="angles" in training.undeclared
+                ),
+            ),
             (True, functools.partial(cycles.refined_periods, given=given)),
             (True, cycles.aligned_epoch),
         ]
@@ -170,7 +175,7 @@ def _finished(choice: Choice, given: Structure, trials: tuple[Trial, ...]) -> Pr
     model, covariance = fit.model.pruned(), intervals.covariance(fit)
     size = len(model.sde.theta())
     sde = replace(model.sde, posterior=covariance[:size, :size].cpu())
-    sde = sde if given.timed else cycles.without_idle_time(sde)
+    sde = cycles.with_used_time(sde, required=given.timed)
     estimate = Estimate(
         observation=model.observation,
         observation_errors=tuple(covariance.diagonal()[size:].sqrt().tolist()),
