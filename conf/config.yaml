@@ -23,7 +23,7 @@ score: null # the metric for Hydra's sweepers: rmse, or else the held-out error 
 # Measurements of your own. A null is worked out from the data, or asked for.
 data: null # a file, or a glob
 dt: null # the time between rows; it overrides a time column
-columns: {time: null, state: null, track: null, inputs: null, group: null} # by name, or 0-based number
+columns: {time: null, state: null, track: null, inputs: null, group: null, error: null} # by name, or 0-based number
 layout: null # long, columns (a track per column) or rows
 sep: null # between cells: one character, tab or space
 decimal: null # a point or a comma
@@ -38,6 +38,8 @@ noises: null # how many noise Hamiltonians; 0 for data without noise
 order: null # 2 for positions whose velocities were not recorded
 exposure: null # the time that each value is a mean over; 0 for none
 measurement_noise: null # its standard deviation; 0 for none
+resolution: null # the grain that values were rounded to; false for none
+clipping: null # false if values that pile up at a limit are true ones
 period: null # of a forcing: a time, day, year or a list; false for none
 trend: null # whether f or G drifts with the time
 periodic: null # {state: period}; false for none
