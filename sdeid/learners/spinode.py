@@ -20,6 +20,7 @@ from sdeid.sde.structure import Structure, advanced
 from sdeid.statespace.propagation import Propagator, entries_among
 
 PATHS = 10_000
+SAMPLED_GROUPS = 1000  # from which the sampling error is measured
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,12 @@ class _Equations(Equations):
         self.points = self._points(self._m, arms, slice(None))[:, :, None]
         self.weights = self._dt.mean()[None]
         self.items, self.points_an_item = len(step), 2 * d + 1
-        self._half = _Equations(data.half, structure, sigma) if data.half else None
+        self._half = None
+        if data.half:  # only the sum over the groups is wanted of it, so some starts will do
+            some = owners.unique()[:: max(1, self.items // SAMPLED_GROUPS)]
+            gaps = torch.ones_like(data.gaps).index_copy(0, some, data.gaps[some])
+            self._half = _Equations(replace(data.half, gaps=gaps), structure, sigma)
+            self._sampled = torch.isin(owners, some)
 
     def sizes(self) -> tuple[Tensor, Tensor]:
         return self._change_m.square().mean(1).sqrt(), self._change_p.diagonal().abs().mean(
@@ -110,7 +116,9 @@ class _Equations(Equations):
         if self._half and noise.any():
             # The weights assume Gaussian clouds, and the moments of a curved one scatter more.
             # Those of half its paths differ from them by as much as they scatter.
-            error = self._half.mismatch(model).residuals - residuals
+            change = self._half.mismatch(model).residuals - residuals[:, self._sampled]
+            error = torch.zeros_like(residuals)
+            error[:, self._sampled] = change * (self.items / self._half.items) ** 0.5
         spread = spread * to_usual**2
         return Mismatch(residuals, spread, self._paths, sampling_error=error, partner=partner)
 
