@@ -5,7 +5,9 @@ defaults:
   - override /learner: spinode
 
 sampler:
-  budget: 1600
+  budget: 465
+design:
+  horizon: 1.0 # the density depends on a weak damping, which shows only over longer times
 evaluation:
   density:
     box: {x1: [0, 4], x2: [-4, 4]}

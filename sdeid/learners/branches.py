@@ -26,7 +26,7 @@ def smoother_branches(
 
     For each degree, the signs sᵢ = ±1 and a polynomial P minimise Σᵢ ‖∇P(xᵢ) − sᵢ ∇H(xᵢ)‖². They
     are found by alternating projections, as in phase retrieval, from random cuts of the region.
-    If the signs are not all alike, P is a start for H. It costs no pass over the data.
+    If the signs at least halve that sum, P is a start for H. It costs no pass over the data.
     """
     points = points[:, :: -(-points.shape[1] // MOST_POINTS)]
     d, box = model.structure.dimension, bounding_box(points)
@@ -55,8 +55,11 @@ def smoother_branches(
             signs = torch.cat([torch.stack(seen, dim=1), cuts], dim=1)
             for _ in range(SWEEPS):
                 signs = (overlaps @ (overlaps.T @ signs)).sign()
-            best = signs[:, (overlaps.T @ signs).square().sum(0).argmax()]
-            if all(abs(shares @ (best * other)) < 1 - 2 * SAME for other in seen):
+            misses = gradient.square().sum() - (overlaps.T @ signs).square().sum(0)
+            as_it_is = gradient.square().sum() - overlaps.sum(0).square().sum()
+            best = signs[:, misses.argmin()]
+            new = all(abs(shares @ (best * other)) < 1 - 2 * SAME for other in seen)
+            if new and misses.min() < as_it_is / 2:
                 seen.append(best)
                 targets = gradients.clone()
                 targets[k] = basis @ (overlaps.T @ best)
