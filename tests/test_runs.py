@@ -113,9 +113,10 @@ def test_every_shipped_option_runs_at_smoke_size(sdeid_command, options):
 def test_every_published_loss_leads_towards_the_true_drift(sdeid_command, learner):
     system = "harmonic" if learner == "shnn" else "pendulum"
     sizes = ["sampler.budget=64", "design.paths=8", "simulation.step=0.01"]
-    # The published rates take thousands of epochs, except for spinode's.
+    # The published rates take hundreds or thousands of epochs.
     hurried = ["optimizer.epochs=60", "optimizer.learning_rate=0.05"]
-    sizes += ["optimizer.epochs=15", "optimizer.patience=null"] if learner == "spinode" else hurried
+    brief = ["optimizer.epochs=15", "optimizer.learning_rate=0.01", "optimizer.patience=null"]
+    sizes += brief if learner == "spinode" else hurried
     run = sdeid_command(
         f"system={system}", f"learner={learner}", "preset=paper", "plots=false", *sizes
     )

@@ -3,7 +3,6 @@
 defaults:
   - override /system: grazing_small
   - override /learner: spinode
-  - override /preset: paper
 
 sampler:
   residual: truth
@@ -11,4 +10,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
+      preset: paper
       sampler: rar,rmas
