@@ -53,7 +53,10 @@ class ResidualDiagnostics:
 
     @classmethod
     def of(cls, model: StateSpaceModel, tracks: Tracks) -> ResidualDiagnostics:
-        tracks = tracks.some(MOST_ROWS, 500)
+        return cls.of_all(model, tracks.some(MOST_ROWS, 500))
+
+    @classmethod
+    def of_all(cls, model: StateSpaceModel, tracks: Tracks) -> ResidualDiagnostics:
         if not (model.sde.noise_functions or model.observation.get(ModelError)):
             error = ModelError(tuple(tracks.changes().square().nanmean(1).tolist()))
             model = replace(model, observation=model.observation.with_part(error))

@@ -9,6 +9,7 @@ from sdeid.data.tracks import Tracks
 
 MOST_ROWS = 100_000
 COARSE = 0.02  # the share of a step's variance beyond which rounding is worth modelling
+FINE_STEPS = 1 - 0.5**0.5  # minus the changes' correlation, where steps are far below the grain
 FEWEST_TIES = 10
 
 
@@ -22,7 +23,11 @@ def grain(tracks: Tracks, state: int) -> float:
     places = (values.diff() / values.diff().median()).round().cumsum(0)
     spacing = float((values[-1] - values[0]) / places[-1])
     on_grid = ((values[1:] - values[0]) / spacing - places).abs().max() < 0.1
-    return spacing if on_grid and spacing**2 / 6 > COARSE * changes.square().mean() else 0.0
+    size = float(changes.square().mean())
+    # A rounding error is taken back by the next change. A count lies on a grid without one.
+    taken_back = -float((changes[1:] * changes[:-1]).mean())
+    rounded = taken_back > min(spacing**2 / 12, FINE_STEPS * size) / 2
+    return spacing if on_grid and rounded and spacing**2 / 6 > COARSE * size else 0.0
 
 
 def limits(tracks: Tracks, state: int) -> tuple[float | None, float | None]:
