@@ -24,7 +24,7 @@ score: null # the metric for Hydra's sweepers: rmse, or else the held-out error 
 data: null # a file, or a glob
 dt: null # the time between rows; it overrides a time column
 columns: {time: null, state: null, track: null, inputs: null, group: null} # by name, or 0-based number
-layout: null # long, columns (a track per column) or rows
+layout: null # long, columns (a track per column), rows, or snapshots (unlinked samples)
 sep: null # between cells: one character, tab or space
 decimal: null # a point or a comma
 skiprows: 0 # lines to pass over at the top of a file

@@ -31,7 +31,7 @@ def fit(
     skiprows: int = 0,
     timezone: str | None = None,
     metres: bool = False,
-    learner: str | Method = "transition",
+    learner: str | Method | None = None,
     model: str | Module | None = None,
     order: int | None = None,
     exposure: float | None = None,

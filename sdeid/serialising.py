@@ -19,7 +19,9 @@ def describe(value: Any, name: str, arrays: dict[str, Tensor], kinds: dict[str, 
         return {"mapping": value}
     if dataclasses.is_dataclass(value):
         kind = next(kind for kind, known in kinds.items() if type(value) is known)
-        keys = [f.name for f in dataclasses.fields(value) if f.init and f.metadata.get("saved", True)]
+        keys = [
+            f.name for f in dataclasses.fields(value) if f.init and f.metadata.get("saved", True)
+        ]
         parts = {key: describe(getattr(value, key), f"{name}.{key}", arrays, kinds) for key in keys}
         return {"kind": kind, "fields": parts}
     return value

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from sdeid.data.design import Design
+from sdeid.data.ensemble import Ensemble
 from sdeid.data.moments import Moments
 from sdeid.data.observe import observe
+from sdeid.data.tracks import Tracks
 from sdeid.sde.base import SDE
 from sdeid.sde.matrices import diagonal
 from sdeid.sde.simulation import Simulator
@@ -34,10 +36,10 @@ class HeldOut:
         if len(starts) < len(model.structure.variables):  # the model alone depends on time
             starts = torch.cat([starts, torch.zeros_like(starts[:1])])
         paths = min(MODEL_PATHS * observed.paths, MOST_MODEL_PATHS) if model.structure.noises else 1
-        design = Design(observed.starts, paths, observed.times[-1], reduced=True)
-        predicted = observe(model, starts, design, Simulator(), (seed, 0, 1))
-        assert isinstance(predicted, Moments)
-        both = observed, predicted
+        design = Design(observed.starts, paths, observed.times[-1])
+        tracks = observe(model, starts, design, Simulator(), (seed, 0, 1))
+        assert isinstance(tracks, Tracks)
+        both = observed, Ensemble.of(tracks, model.structure.timed).reduced()
         means = torch.stack([x.means[..., -1] - x.means[..., 0] for x in both])
         covariances = torch.stack([x.covariances[..., -1] for x in both])
         return cls(means, covariances, box.diff(dim=0).T[: means.shape[1]], (observed.paths, paths))

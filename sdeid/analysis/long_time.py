@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sdeid.analysis.paths import Aligned
 from sdeid.models.hamiltonian import flow
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import contains, volume_points
@@ -80,7 +81,7 @@ class LongTime:
         starts = starts.repeat(1, 1, TANGENT_PATHS)
         form = flow(torch.eye(d).to(width)) * width[:d] * width[:d, None]
         duration, defects = min(self._length(DEFECT_TIME), DEFECT_TIME / self._pace), []
-        for sde in self.sdes:
+        for sde in self._flows:
             noise = wiener(sde.structure.noises, starts[:, :1], self.seed)
             times, points = self._walk(sde, starts, duration, OUTPUTS // 2, noise, FINE_STEP)
             ahead, behind = points[:d].chunk(2, dim=2)
@@ -104,7 +105,10 @@ class LongTime:
         starts = self.start[:, None].repeat(1, ORBITS)
         starts[:d] = volume_points(true.box[:, :d].lerp(true.box[:, :d].mean(0), 0.5), ORBITS)
         axes = (d // 2, 0) if true.structure.hamiltonian else (0, 1)
-        clouds = [self._walk(sde, starts, count * period, count, _silent(starts))[1] for sde in self.sdes]
+        clouds = [
+            self._walk(sde, starts, count * period, count, _silent(starts))[1]
+            for sde in self._flows
+        ]
         kept = [self._inside(cloud)[1:] for cloud in clouds]
         points = [cloud[list(axes), 1:][:, own] for cloud, own in zip(clouds, kept, strict=True)]
         plane = f"t = {float(self.start[-1]):.4g} + {period:.4g} k"
@@ -120,7 +124,7 @@ class LongTime:
         if not starts.numel():
             return None
         points, orbits, count = [], [], math.ceil(duration * self._pace / STEP)
-        for sde in self.sdes:
+        for sde in self._flows:
             path = self._walk(sde, starts, duration, count, _silent(starts))[1]
             height = path[cut] - level
             rows, own = ((height[:-1] < 0) & (height[1:] >= 0) & self._inside(path)[1:]).nonzero().T
@@ -154,6 +158,12 @@ class LongTime:
         return low
 
     @functools.cached_property
+    def _flows(self) -> list[SDE]:
+        """A flow depends on g, and a plain model has only G, so it takes the g nearest the true."""
+        true, *models = self.sdes
+        return [true, *(m if m.structure.hamiltonian else Aligned(m, true) for m in models)]
+
+    @functools.cached_property
     def _pace(self) -> float:
         return pace(self.sdes[0], self.start[:, None])
 
@@ -170,7 +180,13 @@ class LongTime:
         return near.cumprod(0) > 0
 
     def _walk(
-        self, sde: SDE, starts: Tensor, duration: float, count: int, noise: Noise, step: float = STEP
+        self,
+        sde: SDE,
+        starts: Tensor,
+        duration: float,
+        count: int,
+        noise: Noise,
+        step: float = STEP,
     ) -> tuple[Tensor, Tensor]:
         """About so many even times after the start, and the points then: (variables, times, ...).
         Without noise it is the Stratonovich drift that is followed."""
@@ -178,7 +194,7 @@ class LongTime:
         leg = min(self.period or duration, duration)
         legs = max(1, round(duration / leg))
         times = torch.linspace(0, leg, max(1, count // legs) + 1, dtype=torch.float64)
-        simulator, points = Simulator("rk4", step / self._pace), [starts]
+        simulator, points = Simulator(sde.default_method, step / self._pace), [starts]
         with torch.inference_mode():
             for _ in range(legs):
                 begin = torch.cat([points[-1][:d], starts[d:]])

@@ -13,7 +13,7 @@ from sdeid.sde.simulation import Simulator, wiener
 FEWEST_TIMES, MOST_TIMES = 150, 2000
 
 
-class _Aligned(SDE):
+class Aligned(SDE):
     """The fitted SDE with its noises rotated, at each point, towards the true ones.
 
     G, and so the law of the paths, is unchanged. Only the pairing with a given Wiener path is set.
@@ -53,7 +53,7 @@ def same_noise_paths(
             fields = (x.coefficients(points)[1].transpose(0, 1).flatten(1) for x in (sde, true))
             rotation = noise_rotation(*fields)
         elif sde is not true:
-            sde = _Aligned(sde, true)
+            sde = Aligned(sde, true)
         states = Simulator("rk4", step).walk(
             sde, starts, times.tolist(), lambda h: rotation @ draw(h)
         )

@@ -45,7 +45,9 @@ def _section(section: Section, names: list[str], states: tuple[str, ...]) -> Fig
     columns = min(len(names), style.MAX_STATES)
     figure, axes = style.panels(-(-len(names) // columns), columns, widen=1.15, heighten=1.3)
     x, y = (states[j] for j in section.axes)
-    for panel, name, points, orbits in zip(axes.flat, names, section.points, section.orbits, strict=False):
+    for panel, name, points, orbits in zip(
+        axes.flat, names, section.points, section.orbits, strict=False
+    ):
         colours = [style.COLOURS[k % len(style.COLOURS)] for k in orbits.tolist()]
         panel.scatter(*points, c=colours, s=4, linewidths=0)
         panel.set(title=name, xlabel=x, ylabel=y)

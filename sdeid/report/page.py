@@ -17,7 +17,11 @@ from sdeid.saving import write_whole
 
 
 def write_run_report(
-    folder: Path, result: Result, figures: Iterable[tuple[str, Figure]], formats: list[str], configuration: str
+    folder: Path,
+    result: Result,
+    figures: Iterable[tuple[str, Figure]],
+    formats: list[str],
+    configuration: str,
 ) -> None:
     run, model = result.run, result.model
     title = f"{run['learner']} on {Path(run.get('data') or run['system']).name}"

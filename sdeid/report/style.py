@@ -120,7 +120,9 @@ def legend(figure: Figure) -> None:
 def vector(figure: Figure, kind: str) -> bytes:
     """As PDF or SVG, after `png` has wrapped its labels."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=kind, metadata={"Date" if kind == "svg" else "CreationDate": None})
+    figure.savefig(
+        buffer, format=kind, metadata={"Date" if kind == "svg" else "CreationDate": None}
+    )
     return buffer.getvalue()
 
 

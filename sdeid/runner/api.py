@@ -15,6 +15,7 @@ from sdeid.runner.choices import MODEL_KEYS, build_families, build_learner, is_m
 from sdeid.runner.fitting import Fitting, fit_measurements
 from sdeid.runner.measurements import Measurements, Source
 from sdeid.runner.schema import given
+from sdeid.runner.snapshots import LAYOUT, SnapshotData, misfit_warning
 
 
 def fit(source: Source, settings: dict[str, Any], model_keys: dict[str, Any]) -> Result:
@@ -24,21 +25,27 @@ def fit(source: Source, settings: dict[str, Any], model_keys: dict[str, Any]) ->
     for key in ("hamiltonian", "forces", "potential"):  # each may be the part itself
         if isinstance(part := getattr(source, key), str | list | dict) or is_module(part):
             model_keys, source = model_keys | {key: part}, replace(source, **{key: True})  # type: ignore[arg-type]
+    usual = "spinode" if source.layout == LAYOUT else "transition"
+    settings = settings | {"learner": settings["learner"] or usual}
     own = {key: settings[key] for key in settings.keys() - {"learner", "model", "seed", "device"}}
     learner = build_learner(settings["learner"], given(own))
     require_count("seed", settings["seed"], least=0, most=2**62)
     families = build_families(settings["model"], model_keys, source.hamiltonian, settings["seed"])
     training = Training(families, seed=settings["seed"])
     began = time.perf_counter()
-    data = Measurements.of(source)
-    fitting = Fitting.checked(learner, training, str(settings["device"]), data.structure)
-    read = time.perf_counter()
-    fit = fit_measurements(fitting, data)
-    fitted = time.perf_counter()
-    result = assessed(result_of(fit, data), data, training.seed).result
-    verdict = result.assessment and result.assessment.verdict
-    if verdict and verdict.problems:
-        warnings.warn(verdict.text, FitWarning, stacklevel=3)
+    data = SnapshotData.of(source, learner, families[0]) or Measurements.of(source)
+    read, device = time.perf_counter(), str(settings["device"])
+    if isinstance(data, SnapshotData):
+        result, metrics = data.fitted(data.fitting(learner, training, device))
+        fitted, warning = time.perf_counter(), misfit_warning(metrics["misfit"])
+    else:
+        fit = fit_measurements(Fitting.checked(learner, training, device, data.structure), data)
+        fitted, metrics = time.perf_counter(), fit.metrics()
+        result = assessed(result_of(fit, data), data, training.seed).result
+        verdict = result.assessment and result.assessment.verdict
+        warning = verdict.text if verdict and verdict.problems else None
+    if warning:
+        warnings.warn(warning, FitWarning, stacklevel=3)
     run = {
         "status": "finished",
         "system": None,
@@ -46,7 +53,7 @@ def fit(source: Source, settings: dict[str, Any], model_keys: dict[str, Any]) ->
         "overrides": {key: str(value) for key, value in (given(own) | model_keys).items()},
         "seed": training.seed,
         "data": str(source.data) if isinstance(source.data, str | PathLike) else None,
-        **fit.metrics(),
+        **metrics,
         "seconds": {
             "read": read - began,
             "fit": fitted - read,

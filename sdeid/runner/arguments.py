@@ -62,6 +62,8 @@ def _implied(typed: dict[str, str]) -> list[str]:
         "formula",
     ):
         implied["learner"] = "transition"
+    if typed.get("layout") == "snapshots":
+        implied["learner"] = "spinode"
     if typed.get("mode") == "suggest":
         implied["sampler"] = "variance"
     return [f"{key}={value}" for key, value in implied.items() if key not in typed]

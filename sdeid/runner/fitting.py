@@ -24,6 +24,10 @@ class Fitting:
 
     @classmethod
     def of(cls, config: Config, structure: Structure) -> "Fitting":
+        return cls.checked(*cls.parts(config), config.device, structure)
+
+    @staticmethod
+    def parts(config: Config) -> tuple[Method, Training]:
         learner: Method = component(config.learner, "learner")
         models: dict[str, Any] = {"": config.model} if "_target_" in config.model else config.model
         families = tuple(component(values, f"model.{k}".strip(".")) for k, values in models.items())
@@ -31,8 +35,7 @@ class Fitting:
         families = tuple(
             f.family(config.seed) if isinstance(f, TorchModel) else f for f in families
         )
-        training = Training(families, component(config.optimizer, "optimizer"), config.seed)
-        return cls.checked(learner, training, config.device, structure)
+        return learner, Training(families, component(config.optimizer, "optimizer"), config.seed)
 
     @staticmethod
     def checked(

@@ -41,7 +41,11 @@ def appraise(
     with record.stage("evaluate"):
         model = result.model
         export_equations(model, record.folder)
-        if subject and subject.has_truth and subject.system.structure.states == model.structure.states:
+        if (
+            subject
+            and subject.has_truth
+            and subject.system.structure.states == model.structure.states
+        ):
             metrics = metrics | field_errors(subject.system, model)
             metrics |= structure_errors(subject.system, model, subject.view.region)
         unseen = config.mode == "evaluate" and "data" in record.labels["overrides"]

@@ -34,6 +34,13 @@ class Source:
     forces: bool = False
     potential: bool = False
 
+    def reading_keys(self) -> tuple[Any, dict[str, Any]]:
+        """The checked columns, and the reader's other keys."""
+        from sdeid.data.reading import Columns  # late: only files need pandas
+
+        keys = {k: getattr(self, k) for k in ("sep", "decimal", "skiprows", "timezone", "metres")}
+        return typed(Columns, self.columns, "columns"), keys
+
 
 @dataclass(frozen=True)
 class Measurements:
@@ -46,28 +53,19 @@ class Measurements:
     @classmethod
     def of(cls, source: Source, given: Structure | None = None) -> Measurements:
         """A `given` structure, a system's or a saved model's, takes the place of the declared."""
-        from sdeid.data.reading import Columns, read  # late: only files need pandas
+        from sdeid.data.reading import read  # late: only files need pandas
 
-        columns = typed(Columns, source.columns, "columns")
-        keys = {k: getattr(source, k) for k in ("sep", "decimal", "skiprows", "timezone", "metres")}
+        columns, keys = source.reading_keys()
         recording = read(source.data, source.dt, columns, source.layout, **keys)
         tracks, states, notes = recording.tracks, recording.states, list(recording.notes)
         undeclared: tuple[str, ...]
         if given:
-            for kind, found, own in (
-                ("state", states, given.states),
-                ("inputs", recording.inputs, tuple(given.inputs)),
-            ):
-                if len(found) != len(own) or (found != own and set(found) & set(own)):
-                    raise SdeidError(
-                        f"The data give [{','.join(found)}] as columns.{kind}, where the model has "
-                        f"[{','.join(own)}]. Set columns.{kind} to match, in that order."
-                    )
+            require_columns(states, recording.inputs, given)
             structure, undeclared = given, ()
             if states != given.states:
                 notes.append(f"Took {', '.join(states)} as the model's {', '.join(given.states)}.")
         else:
-            structure = _declared(source, states, recording.labels)
+            structure = declared(source, states, recording.labels)
             usual = dict(zip(recording.inputs, tracks.inputs.mean(1).tolist(), strict=True))
             structure = replace(structure, inputs=usual, time_unit=recording.time_unit)
             is_open = source.angles is None and source.periodic in (None, "auto")
@@ -97,6 +95,18 @@ class Measurements:
         return cls(tracks, structure, labels, notes, undeclared)  # type: ignore[arg-type]
 
 
+def require_columns(states: tuple[str, ...], inputs: tuple[str, ...], given: Structure) -> None:
+    for kind, found, own in (
+        ("state", states, given.states),
+        ("inputs", inputs, tuple(given.inputs)),
+    ):
+        if len(found) != len(own) or (found != own and set(found) & set(own)):
+            raise SdeidError(
+                f"The data give [{','.join(found)}] as columns.{kind}, where the model has "
+                f"[{','.join(own)}]. Set columns.{kind} to match, in that order."
+            )
+
+
 def _listed(wanted: Any, states: tuple[str, ...], labels: dict[str, str], key: str) -> list[str]:
     """The states that a key names, by their names or by their headings."""
     names = {word: name for name in states for word in (labels[name], name)}
@@ -107,7 +117,7 @@ def _listed(wanted: Any, states: tuple[str, ...], labels: dict[str, str], key: s
     return [names[word] for word in words]
 
 
-def _declared(source: Source, states: tuple[str, ...], labels: dict[str, str]) -> Structure:
+def declared(source: Source, states: tuple[str, ...], labels: dict[str, str]) -> Structure:
     if source.hamiltonian and len(states) % 2:
         raise SdeidError(
             f"hamiltonian=true needs an even number of states, not {len(states)}. "

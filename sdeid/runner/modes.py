@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sdeid.errors import SdeidError, unknown
+from sdeid.learners.base import Training
 from sdeid.models.printing import CONFOUNDED
 from sdeid.result.result import Result
 from sdeid.result.storage import load_model
@@ -22,6 +23,7 @@ from sdeid.runner.record import Record, read_metrics
 from sdeid.runner.reporting import vector_formats
 from sdeid.runner.schema import Config, component, given, merged
 from sdeid.runner.simulate import divergence_metrics, prepare_simulation
+from sdeid.runner.snapshots import LAYOUT, SnapshotData, identify_snapshots
 from sdeid.runner.suggest import check_sampler, suggest
 from sdeid.runner.training import train
 from sdeid.sde.boxes import place
@@ -117,11 +119,22 @@ def _prepare_measured(
     structure = _recorded(model) if model else subject.system.structure if subject else None
     record.labels["data"], config.data = config.data, str(Path(str(config.data)).absolute())
     source = Source(**{key: getattr(config, key) for key in SOURCE_KEYS})
+    source = replace(source, data=record.labels["data"])
+    learner, training = Fitting.parts(config) if not model else (None, Training((None,)))
     with record.stage("read"):
-        data = Measurements.of(replace(source, data=record.labels["data"]), structure)
+        samples = SnapshotData.of(source, learner, training.families[0], structure)
+        data = samples or Measurements.of(source, structure)
+    if isinstance(data, SnapshotData):
+        if config.mode == "suggest":
+            raise SdeidError("mode=suggest needs tracks from chosen starts, not snapshots.")
+        config.layout = LAYOUT  # so that the saved run reads them the same way
+        work = data.fitting(learner, training, config.device) if learner else model
+        assert work
+        return functools.partial(identify_snapshots, config, work, data, subject, record)
     if model:
         return functools.partial(appraise, config, model, data, subject, record, {})
-    fitting = Fitting.of(config, data.structure)
+    assert learner
+    fitting = Fitting.checked(learner, training, config.device, data.structure)
     if config.mode == "train":
         return functools.partial(identify, config, fitting, data, subject, record)
     sampler = component(config.sampler, "sampler")

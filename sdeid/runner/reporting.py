@@ -34,4 +34,6 @@ def report(
 
         assert record.result
         result = record.completed(record.result, metrics)
-        write_run_report(record.folder, result, draw(), vector_formats(config.plot_formats), record.configuration)
+        write_run_report(
+            record.folder, result, draw(), vector_formats(config.plot_formats), record.configuration
+        )

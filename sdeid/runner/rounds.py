@@ -20,7 +20,9 @@ ROUNDS_FILE = "rounds.csv"
 
 
 class Rounds:
-    def __init__(self, record: Record, system: SDE, errors: Callable[[SDE], dict[str, float]]) -> None:
+    def __init__(
+        self, record: Record, system: SDE, errors: Callable[[SDE], dict[str, float]]
+    ) -> None:
         self._record, self._system, self._errors = record, system, errors
         self._rows: list[dict[str, Any]] = []
         self._starts: list[dict[str, Any]] = []

@@ -25,9 +25,19 @@ from sdeid.sde.system import System
 CALL_VALUES = 8_000_000  # the most that one call is asked to return
 PROBE_STARTS = 16
 PROBE_TIMES = 1e-12, 1e12  # the range in which a horizon is looked for
-REACH = 0.2  # the share of the domain that a path crosses in a natural horizon
+# The share of the domain that a path crosses in a natural horizon. It is half of what a system of
+# formulas gets, since here the horizon cannot be shortened at the starts that are fast.
+REACH = 1 / 8
 FLAGS = ("hamiltonian", "forces", "potential")
-NEEDLESS = ("drift", "diffusion", "covariance", "noise_hamiltonians", "convention", "walls", "known")
+NEEDLESS = (
+    "drift",
+    "diffusion",
+    "covariance",
+    "noise_hamiltonians",
+    "convention",
+    "walls",
+    "known",
+)
 
 
 def system_of(definition: Definition) -> SDE:
@@ -83,7 +93,7 @@ class BlackBox(SDE):
         return torch.from_numpy(paths).mT.to(points)
 
     def natural_horizon(self) -> float:
-        """The time in which paths cross a fifth of the domain, or stop spreading. The search goes
+        """The time in which paths cross an eighth of the domain, or stop spreading. The search goes
         up from a tiny time, so that no unit is assumed and no call is much longer than needed."""
         starts = volume_points(self.box, PROBE_STARTS)
         width = self.box.diff(dim=0).T[: self.structure.dimension]

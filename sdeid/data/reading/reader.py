@@ -38,7 +38,7 @@ def read(
     The other keys are sep, decimal, skiprows, timezone and metres. docs/files.md describes all.
     """
     options = Options(clock.interval(dt), columns, layout, **keys)
-    table, roles = _open(source, options)
+    table, roles = opened(source, options)
     if len(roles.states + roles.inputs) > limits.MAX_VARIABLES:
         raise SdeidError(
             f"{table.name} has more than {limits.MAX_VARIABLES} states and inputs. Choose some "
@@ -59,7 +59,7 @@ def read(
     return _record(rows, roles, table, options, origin)
 
 
-def _open(source: Any, options: Options) -> tuple[Table, Roles]:
+def opened(source: Any, options: Options) -> tuple[Table, Roles]:
     tables = sources.open_tables(source, options)
     for table in tables:
         if table.frame.empty:

@@ -42,7 +42,7 @@ class Options:
         if self.decimal not in (None, ".", ","):
             raise SdeidError(f"decimal is {self.decimal!r}. Set it to a point or a comma.")
         if self.layout not in (None, *(layouts := ("long", "columns", "rows"))):
-            raise unknown("layout", self.layout, layouts)
+            raise unknown("layout", self.layout, (*layouts, "snapshots"))
         if self.timezone is not None and self.timezone not in zoneinfo.available_timezones():
             raise SdeidError(f"Unknown timezone '{self.timezone}'. Write it like Europe/Berlin.")
         require_count("skiprows", self.skiprows, least=0, most=limits.MAX_ROWS)

@@ -1,0 +1,126 @@
+"""Fit a file of snapshots, for the command line and for `sdeid.fit` alike."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sdeid.analysis.errors import field_errors
+from sdeid.data.snapshots import Snapshots
+from sdeid.errors import SdeidError
+from sdeid.learners.base import Method, Training
+from sdeid.learners.snapshots import SnapshotSpinode, misfit_of
+from sdeid.learners.spinode import Spinode
+from sdeid.models.formula import Formulas
+from sdeid.result.result import Reading, Result
+from sdeid.runner.export import export_equations
+from sdeid.runner.fitting import Fitting
+from sdeid.runner.measurements import Source, declared, require_columns
+from sdeid.runner.plan import Subject
+from sdeid.runner.record import Record, log
+from sdeid.runner.reporting import Figures, report
+from sdeid.runner.schema import Config
+from sdeid.sde.structure import TIME, Structure
+
+LAYOUT = "snapshots"
+POOR_MISFIT = 3.0
+
+
+@dataclass(frozen=True)
+class SnapshotData:
+    snapshots: Snapshots
+    structure: Structure
+    labels: dict[str, str]
+    notes: list[str]
+
+    @classmethod
+    def of(
+        cls, source: Source, learner: Method | None, family: Any, given: Structure | None = None
+    ) -> SnapshotData | None:
+        """None if the rows are to be read as tracks. There is no learner for a saved model.
+
+        Without `layout=snapshots`, spinode takes the rows as snapshots if nothing links them, or
+        if the model is a formula, which it fits to no other data.
+        """
+        is_spinode = isinstance(learner, Spinode)
+        if source.layout == LAYOUT and learner and not is_spinode:
+            raise SdeidError("Snapshots have no steps to learn from. Use learner=spinode.")
+        if source.layout != LAYOUT and not (is_spinode and source.layout in (None, "long")):
+            return None
+        from sdeid.data.reading.snapshots import read_snapshots  # late: only files need pandas
+
+        surely = source.layout == LAYOUT or isinstance(family, Formulas)
+        columns, keys = source.reading_keys()
+        if not (read := read_snapshots(source.data, source.dt, columns, surely, **keys)):
+            return None
+        if source.angles or isinstance(source.periodic, dict):
+            raise SdeidError("Snapshots of an angle have no mean. Leave out angles and periodic.")
+        if given:
+            require_columns(read.states, read.inputs, given)
+        structure = given or declared(source, read.states, read.labels)
+        if not given:
+            usual = dict(zip(read.inputs, read.snapshots.inputs.mean(1).tolist(), strict=True))
+            timed = isinstance(family, Formulas) and TIME in {*family.words()} - {*read.labels}
+            structure = replace(structure, inputs=usual, time_unit=read.time_unit, timed=timed)
+        labels = dict(zip(structure.variables, read.labels.values(), strict=False))
+        return cls(read.snapshots, structure, labels, list(read.notes))
+
+    def fitting(self, learner: Method, training: Training, device: str) -> Fitting:
+        if device != "cpu":
+            raise SdeidError("Snapshots are fitted on the CPU. Leave out device.")
+        own = SnapshotSpinode(hamiltonian=learner.hamiltonian)
+        return Fitting.checked(own, training, device, self.structure)
+
+    def fitted(self, fitting: Fitting) -> tuple[Result, dict[str, Any]]:
+        fit = fitting.learner.fit(self.snapshots, self.structure, fitting.training)
+        return Result(fit.model, reading=self.reading), {"loss": fit.loss, "misfit": fit.misfit}
+
+    @property
+    def reading(self) -> Reading:
+        data = self.snapshots
+        step = float(data.times.diff()[data.beginnings].median())
+        return Reading(tuple(self.notes), step, None, int(data.first.sum()), int(data.counts.sum()))
+
+
+def misfit_warning(misfit: float) -> str | None:
+    if misfit < POOR_MISFIT:
+        return None
+    return (
+        f"The snapshots' residuals are {misfit:.3g} times what sampling explains. Check the "
+        "formulas, or give their constants' rough values in model.start."
+    )
+
+
+def identify_snapshots(
+    config: Config,
+    given: Fitting | Result,
+    data: SnapshotData,
+    subject: Subject | None,
+    record: Record,
+) -> dict[str, Any]:
+    """Fit the snapshots, or set a saved model against them."""
+    record.show_reading(data.notes)
+    if isinstance(given, Fitting):
+        with record.stage("fit"):
+            training = replace(given.training, report=record.note)
+            result, metrics = data.fitted(replace(given, training=training))
+            record.model = result
+            record.save()
+    else:
+        result = Result(given.model, reading=data.reading)
+        metrics = {"misfit": misfit_of(given.model, data.snapshots)}
+    with record.stage("evaluate"):
+        model, record.result = result.model, result
+        export_equations(model, record.folder)
+        if subject and subject.has_truth:
+            metrics |= field_errors(subject.system, model)
+    if warning := misfit_warning(metrics["misfit"]):
+        log.warning("%s", warning)
+
+    def figures() -> Figures:
+        from sdeid.report.snapshots import snapshots_figure
+
+        yield "snapshots", snapshots_figure(model, data.snapshots, data.labels)
+
+    report(config, record, metrics, figures)
+    return metrics
