@@ -128,7 +128,7 @@ class LongTime:
             path = self._walk(sde, starts, duration, count, _silent(starts))[1]
             height = path[cut] - level
             rows, own = ((height[:-1] < 0) & (height[1:] >= 0) & self._inside(path)[1:]).nonzero().T
-            # Hénon's method: one step in the cut coordinate, by the midpoint rule, lands on the plane.
+            # Hénon's method: one midpoint step in the cut coordinate lands on the plane.
             x, gap = path[:, rows, own], -height[rows, own]
             middle = x.clone()
             for _ in range(3):

@@ -188,6 +188,10 @@ class Formulas:
                 "model.drift names no state, so the data cannot tell its constants apart. "
                 f"Write it in {', '.join(structure.variables)}."
             )
+        if self.potential and not set(formulas.NAME.findall(str(self.potential))) & set(names):
+            raise SdeidError(
+                f"model.potential names no state. Write it in {', '.join(structure.variables)}."
+            )
         if "v" in constants and structure.dimension == 1:
             log.warning("v is fitted as a constant. If it is the velocity, add order=2.")
         if len(constants) > MAX_CONSTANTS:

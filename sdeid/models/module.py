@@ -78,8 +78,8 @@ class ModuleFunction(Function):
         theta, flat = (torch.cat([v.flatten().double() for v in x.values()]) for x in (own, state))
         numbers = box.new_ones(outputs), theta.to(box), box.new_zeros(len(own))
         layout = {name: list(value.shape) for name, value in state.items()}
-        names = role, type(module).__name__, arguments, layout, tuple(own)
-        function = cls(states, box, *numbers, *names, flat, box.new_empty(0), Copies(module))
+        origin, weights = (role, type(module).__name__, arguments), (layout, tuple(own), flat)
+        function = cls(states, box, *numbers, *origin, *weights, box.new_empty(0), Copies(module))
         return replace(
             function, settings=function.hyperprior_features()[1], probe=function._tried()
         )
