@@ -17,11 +17,12 @@ from sdeid.sampling.graded import Graded
 from sdeid.sampling.uniform import Uniform
 from sdeid.sde.base import SDE
 from sdeid.sde.black_box import BlackBox
+from sdeid.sde.black_box import BlackBox
 from sdeid.sde.boxes import free_variables, place, volume_points
 from sdeid.sde.noise_rank import noises_are_confounded
 from sdeid.sde.time_scale import local_rates
 
-STIFF = 4.0  # so many time scales of some point within the horizon are beyond a rule of few nodes
+STIFF = 3.0  # so many time scales of some point within the horizon are beyond a rule of few nodes
 PROBES = 1024
 
 
@@ -37,6 +38,8 @@ def with_options(
 
     A horizon is `natural` if nobody gave one. Only then is it graded unasked.
     """
+    if isinstance(system, BlackBox):
+        return design
     graded = natural and _is_stiff(system, design.horizon)
     wanted = {"common_noise": noises_are_confounded(system), "graded": graded}
     for option in wanted:
@@ -47,7 +50,7 @@ def with_options(
 
 
 def suited_sampler(sampler: Sampler, design: Design, system: SDE) -> Sampler:
-    """Uniform starts in rounds stay uniform, since they are the baseline of the adaptive samplers."""
+    """Uniform starts in rounds stay uniform, since they are the adaptive samplers' baseline."""
     if not design.graded or type(sampler) is not Uniform or sampler.initial or sampler.threshold:
         return sampler
     return Graded(
@@ -85,6 +88,8 @@ def _options(design: Design) -> list[str]:
 
 def _obstacle(design: Design, system: SDE, fitting: Fitting, sampler: Sampler) -> str | None:
     """What the design's options need, and do not have."""
+    if isinstance(system, BlackBox):
+        return "a system with formulas"
     if isinstance(system, BlackBox):
         return "a system of formulas"
     if not fitting.learner.uses.issuperset(_options(design)):
