@@ -52,6 +52,13 @@ def examples(tmp_path_factory):
     own = next(block for page, block in blocks("yaml") if page == "systems")
     for name in ("duffing", "my_system"):
         (folder / f"my_conf/system/{name}.yaml").write_text(own)
+    toggle = next(block for _, block in blocks("yaml") if "simulator:" in block)
+    (folder / "my_conf/system/toggle.yaml").write_text(toggle)
+    for page, block in blocks("py"):
+        (folder / {"systems": "my_rig.py", "learners": "my_nets.py"}[page]).write_text(block)
+    samples = np.random.default_rng(0).normal([[2], [1.3], [1.1], [1]], 0.2, (4, 50)).ravel()
+    snapshots = pd.DataFrame({"t": np.repeat([0, 0.2, 0.5, 1], 50), "x": samples})
+    snapshots.to_csv(folder / "samples.csv", index=False)
     return folder
 
 

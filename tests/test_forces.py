@@ -63,6 +63,7 @@ def test_a_driven_oscillator_splits_into_its_hamiltonian_and_its_forces(tmp_path
     assert errors["eps_h0"] < 0.008
     assert errors["drift_error"] < 0.015
     assert model.forces(POINTS, t=3.0) == pytest.approx(true.forces(POINTS, t=3.0), abs=0.08)
+    assert model.forces(POINTS, t=40.0) == pytest.approx(true.forces(POINTS, t=40.0), abs=0.08)
     assert model.hamiltonians(POINTS, t=3.0) == pytest.approx(model.hamiltonians(POINTS, t=9.0))
 
 

@@ -11,6 +11,7 @@ import torch
 from sdeid.learners.branches import smoother_branches
 from sdeid.learners.checked import Checked
 from sdeid.learners.equations import Equations, Progress
+from sdeid.learners.forcing import with_period
 from sdeid.learners.noise_search import search_noise
 from sdeid.learners.penalised import Solution, solve
 from sdeid.learners.steps import with_steps
@@ -56,7 +57,7 @@ def match_moments(
             current = matcher.fit_noise(current)
         current = matcher.refine(current, MAX_PASSES)
     if final:
-        current = matcher.with_steps(matcher.look_finer(current))
+        current = matcher.with_parts(matcher.look_finer(current))
         if current.model.structure.hamiltonian and current.model.noise_functions:
             pairs = equations.of_pairs()
             current = matcher.resolve(current, pairs) if pairs else matcher.choose_branch(current)
@@ -182,14 +183,15 @@ class _Matcher:
 
         return self._offer(current, Candidate("widest basis", promise, fit))
 
-    def with_steps(self, current: Checked) -> Checked:
-        """A drift with a step is refined apart, since the evidence judges it, not the criterion."""
+    def with_parts(self, current: Checked) -> Checked:
+        """Steps, and a periodic forcing. Each is refined apart, since the evidence judges it."""
 
         def refined(solution: Solution) -> Checked:
             apart = replace(self, best=None)
             return apart.refine(apart.check(solution, "drift"), MAX_PASSES)
 
-        return with_steps(current, self.optimizer, refined, self.selector)
+        current = with_steps(current, self.optimizer, refined, self.selector)
+        return with_period(current, self.optimizer, refined, self.selector)
 
     def choose_branch(self, current: Checked) -> Checked:
         """G is about the same on every branch of the noise, so the penalty has to decide."""

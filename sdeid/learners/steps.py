@@ -39,18 +39,10 @@ def with_steps(
     """Add steps to the drift while the evidence of the mean equations rises.
 
     A grown series fits the data about as well as a step does, and only the Occam factor of its
-    many terms tells the two apart. The weights stay the smooth fit's, so that the two compare.
+    many terms tells the two apart.
     """
 
-    def judged(trial: Checked) -> _Judged:
-        drift, model = trial.regression.only("drift"), trial.model
-        drift = replace(drift, precisions=fit.regression.precisions[:1])
-        prior = joint_prior(model.drift_functions)
-        cost = evidence.tune(prior, drift.linearise(model), model.theta("drift"), TUNINGS)[1].cost
-        stepped = [f for f in model.drift_functions if isinstance(f, Stepped)]
-        return _Judged(trial, cost + sum(_penalty(at) for f in stepped for _, at in f.steps))
-
-    def fitted(proposal: _Proposal) -> _Judged:
+    def fitted(proposal: _Proposal) -> Judged:
         # The series may grow only once the step is in place, or it would make up for the gap.
         around, index = proposal.around, proposal.function
         old = around.model.drift_functions[index]
@@ -61,21 +53,31 @@ def with_steps(
             around = _solved(around, model, optimizer)
             model = _relocated(around, index)
         around = _checked(around, model)
-        return judged(refined(solve(around.regression.only("drift"), model, optimizer)))
+        return judged(refined(solve(around.regression.only("drift"), model, optimizer)), fit)
 
-    def propose(current: _Judged) -> Iterator[Candidate[_Judged]]:
+    def propose(current: Judged) -> Iterator[Candidate[Judged]]:
         if best := first if current.fit is fit else _proposal(current.fit, optimizer):
             name = fit.model.structure.variables[best.step.variable]
             label = f"step near {name} = {best.step.place:.3g}"
             yield Candidate(label, best.promise, functools.partial(fitted, best))
 
     first = _proposal(fit, optimizer)
-    return selector.select(judged(fit), propose).fit if first and first.promise > 0 else fit
+    return selector.select(judged(fit, fit), propose).fit if first and first.promise > 0 else fit
 
 
-class _Judged(NamedTuple):
+class Judged(NamedTuple):
     fit: Checked
     criterion: float
+
+
+def judged(trial: Checked, judge: Checked) -> Judged:
+    """By −log evidence of the mean equations, under the judge's weights so that two compare."""
+    drift, model = trial.regression.only("drift"), trial.model
+    drift = replace(drift, precisions=judge.regression.precisions[:1])
+    prior = joint_prior(model.drift_functions)
+    cost = evidence.tune(prior, drift.linearise(model), model.theta("drift"), TUNINGS)[1].cost
+    stepped = [f for f in model.drift_functions if isinstance(f, Stepped)]
+    return Judged(trial, cost + sum(_penalty(at) for f in stepped for _, at in f.steps))
 
 
 class _Proposal(NamedTuple):

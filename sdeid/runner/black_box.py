@@ -13,13 +13,22 @@ from sdeid.data.moments import Moments
 from sdeid.data.observe import Data, observe
 from sdeid.runner.plan import Subject
 from sdeid.runner.schema import Config
+from sdeid.sampling.chebyshev import Chebyshev
 from sdeid.sampling.situation import sobol_points
+from sdeid.sampling.uniform import Uniform
 from sdeid.sde.base import SDE
 from sdeid.sde.black_box import BlackBox
 from sdeid.sde.boxes import place
 
 OBSERVATIONS = "observations"
 HELD_OUT = "held_out"
+
+
+def for_few_starts(sampler: dict[str, Any]) -> dict[str, Any]:
+    """A simulator's starts are costly, so the default sampler gives way to one that wastes none."""
+    usual, better = (f"{kind.__module__}.{kind.__name__}" for kind in (Uniform, Chebyshev))
+    is_default = sampler.get("_target_") == usual and not sampler.get("initial")
+    return sampler | {"_target_": better} if is_default else sampler
 
 
 def observe_once(

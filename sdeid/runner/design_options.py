@@ -17,7 +17,6 @@ from sdeid.sampling.graded import Graded
 from sdeid.sampling.uniform import Uniform
 from sdeid.sde.base import SDE
 from sdeid.sde.black_box import BlackBox
-from sdeid.sde.black_box import BlackBox
 from sdeid.sde.boxes import free_variables, place, volume_points
 from sdeid.sde.noise_rank import noises_are_confounded
 from sdeid.sde.time_scale import local_rates
@@ -88,8 +87,6 @@ def _options(design: Design) -> list[str]:
 
 def _obstacle(design: Design, system: SDE, fitting: Fitting, sampler: Sampler) -> str | None:
     """What the design's options need, and do not have."""
-    if isinstance(system, BlackBox):
-        return "a system with formulas"
     if isinstance(system, BlackBox):
         return "a system of formulas"
     if not fitting.learner.uses.issuperset(_options(design)):

@@ -12,6 +12,7 @@ from sdeid.learners.base import Training
 from sdeid.models.printing import CONFOUNDED
 from sdeid.result.result import Result
 from sdeid.result.storage import load_model
+from sdeid.runner.black_box import for_few_starts
 from sdeid.runner.design_options import design_metrics
 from sdeid.runner.evaluation import evaluate
 from sdeid.runner.fitting import Fitting
@@ -60,6 +61,8 @@ def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
         subject = Subject.of(config.system, config.evaluation)
         subject = subject.with_horizon(config.design.get("horizon"), model)
         return functools.partial(evaluate, config, subject, model, record, {}, None)
+    if config.system.get("simulator") and "sampler" not in record.labels["overrides"]:
+        config.sampler = for_few_starts(config.sampler)
     return functools.partial(_train, config, Plan.simulating(config), record)
 
 

@@ -43,7 +43,8 @@ def separate(rows: Rows, roles: Roles, table: Table) -> None:
 def _repeated(roles: Roles, place: str, remedy: str) -> SdeidError:
     return SdeidError(
         f"The value in {roles.stamps} repeats at {place}. If the rows are of different tracks, "
-        f"name the column that tells them apart with columns.track=; if not, {remedy}"
+        f"name the column that tells them apart with columns.track=; if not, {remedy} "
+        "For unlinked samples, set layout=snapshots."
     )
 
 

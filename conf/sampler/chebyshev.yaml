@@ -1,0 +1,5 @@
+defaults:
+  - uniform
+  - _self_
+
+_target_: sdeid.sampling.chebyshev.Chebyshev
