@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+MOST_LISTED = 30  # choices in a message that already suggests one
+
 
 class SdeidError(ValueError):
     """A problem that the user can fix. The message names the cause and the remedy."""
@@ -27,6 +29,8 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> SdeidError:
     choices = sorted(choices)
     close = difflib.get_close_matches(str(name), choices, n=1)
     hint = f" Did you mean '{close[0]}'?" if close else ""
+    if close and len(choices) > MOST_LISTED:
+        return SdeidError(f"Unknown {kind} '{name}'.{hint}")
     remedy = f"Choose from: {', '.join(choices)}." if choices else "There are none; leave it out."
     return SdeidError(f"Unknown {kind} '{name}'.{hint} {remedy}")
 

@@ -30,7 +30,8 @@ def test_the_python_api_leaves_hydra_alone():
 def test_a_name_means_the_same_in_python_and_in_the_printed_configuration(
     sdeid_command, group, names
 ):
-    assert set(names) == {file.stem for file in (CONF / group).glob("*.yaml")}
+    # The command line names a module's class, where Python takes the module itself.
+    assert set(names) == {file.stem for file in (CONF / group).glob("*.yaml")} - {"torch"}
     for name in names:
         keys = yaml.safe_load(sdeid_command(f"{group}={name}", "--cfg", "job").text)[group]
         built = tuple(

@@ -35,7 +35,8 @@ def test_kubo_meets_its_targets_and_writes_everything(kubo_run):
     assert kubo_run.metrics["eps_h1"] < 0.003
     assert kubo_run.text.strip().endswith(str(kubo_run.folder))
     written = {str(path.relative_to(kubo_run.folder)) for path in kubo_run.folder.rglob("*.*")}
-    plots = {f"plots/{name}.png" for name in ("loss", "hamiltonians", "gradients", "paths")}
+    names = "loss", "hamiltonians", "gradients", "paths", "energy", "symplectic"
+    plots = {f"plots/{name}.png" for name in names}
     files = {"metrics.json", "history.csv", "config.yaml", "run.log", "model.safetensors"}
     assert written == plots | files | {"report.html"}
 
@@ -93,6 +94,7 @@ def test_a_users_own_system_runs_with_overridden_parameters(sdeid_command, tmp_p
 def shipped_options():
     needs = {"learner=shnn": ["system=harmonic"], "optimizer=adam": ["optimizer.epochs=3"]}
     needs["model=formula"] = ["model.hamiltonian=a*(p^2+q^2)"]
+    needs["model=torch"] = ["model.hamiltonian._target_=test_modules.Quadratic"]
     for file in sorted(CONF.glob("*/*.yaml")):
         option = f"{file.parent.name}={file.stem}"
         if file.parent.name not in ("preset", "experiment"):
@@ -144,7 +146,7 @@ def test_every_published_loss_leads_towards_the_true_drift(sdeid_command, learne
         (["mode=evaluate", "run=nowhere"], "no saved model"),
         (["learner=shnn"], "use learner=gauss3"),
         (["learner=likelihood", "system=harmonic"], "Use learner=gauss3"),
-        (["model=mlp", "model.depth=2"], "one tanh layer"),
+        (["model=mlp", "model.activation=tan"], "Did you mean 'tanh'"),
         (["learner=transition", "preset=paper"], "no published schedule"),
         (["learner=gauss3", "model=sparse"], "use learner=transition"),
         (["model=formula"], "Give model.hamiltonian"),

@@ -20,8 +20,8 @@ def write_run_report(
     folder: Path,
     result: Result,
     figures: Iterable[tuple[str, Figure]],
-    formats: list[str],
     configuration: str,
+    formats: Iterable[str] = (),
 ) -> None:
     run, model = result.run, result.model
     title = f"{run['learner']} on {Path(run.get('data') or run['system']).name}"
@@ -54,7 +54,7 @@ def write_report(
     title: str,
     table: list[list[str]],
     figures: Iterable[tuple[str, Figure]],
-    formats: list[str],
+    formats: Iterable[str] = (),
     **parts: Any,
 ) -> None:
     """`table` begins with its header, and `parts` are the optional ones of page.html.

@@ -1,5 +1,6 @@
 """The learners and models that `sdeid.fit` knows by name, as conf/ does for the command line."""
 
+import functools
 from dataclasses import fields
 from typing import Any
 
@@ -58,12 +59,14 @@ def build_learner(choice: Any, keys: dict[str, Any]) -> Method:
 
 
 def is_module(value: Any) -> bool:
-    """Whether it is a torch module, what builds one, or a list of those."""
-    return any(map(callable, value)) if isinstance(value, list | tuple) else callable(value)
+    """Whether it is a torch module, its class, or a list of those."""
+    if isinstance(value, list | tuple):
+        return any(map(is_module, value))
+    return isinstance(value, nn.Module | type | functools.partial)
 
 
 def build_families(
-    name: Any, keys: dict[str, Any], hamiltonian: bool, seed: int
+    name: Any, keys: dict[str, Any], hamiltonian: bool = False, seed: int = 0
 ) -> tuple[Any, ...]:
     """Each key goes to the family that has it. With no name, the keys imply the model."""
     if isinstance(name, nn.Module):

@@ -4,15 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 from sdeid.analysis.errors import field_errors, structure_errors
+from sdeid.learners.snapshots import misfit_of
 from sdeid.result.result import Result
 from sdeid.runner.assessing import assessed, reading_of, result_of
 from sdeid.runner.export import export_equations
 from sdeid.runner.fitting import Fitting, fit_measurements
 from sdeid.runner.measurements import Measurements
 from sdeid.runner.plan import Subject
-from sdeid.runner.record import Record
+from sdeid.runner.record import Record, log
 from sdeid.runner.reporting import Figures, report
 from sdeid.runner.schema import Config
+from sdeid.runner.snapshots import SnapshotData, misfit_warning
 
 Metrics = dict[str, Any]
 
@@ -59,6 +61,41 @@ def appraise(
         assert record.result.assessment
         stable, unit = record.result.assessment.stable_states, model.structure.time_unit
         return measured.figures(diagnostics, checks, stable, data.labels, unit, config.seed)
+
+    report(config, record, metrics, figures)
+    return metrics
+
+
+def identify_snapshots(
+    config: Config,
+    given: Fitting | Result,
+    data: SnapshotData,
+    subject: Subject | None,
+    record: Record,
+) -> dict[str, Any]:
+    """Fit the snapshots, or set a saved model against them."""
+    record.show_reading(data.notes)
+    if isinstance(given, Fitting):
+        with record.stage("fit"):
+            training = replace(given.training, report=record.note)
+            result, metrics = data.fitted(replace(given, training=training))
+            record.model = result
+            record.save()
+    else:
+        result = Result(given.model, reading=data.reading)
+        metrics = {"misfit": misfit_of(given.model, data.snapshots)}
+    with record.stage("evaluate"):
+        model, record.result = result.model, result
+        export_equations(model, record.folder)
+        if subject and subject.has_truth:
+            metrics |= field_errors(subject.system, model)
+    if warning := misfit_warning(metrics["misfit"]):
+        log.warning("%s", warning)
+
+    def figures() -> Figures:
+        from sdeid.report.snapshots import snapshots_figure
+
+        yield "snapshots", snapshots_figure(model, data.snapshots, data.labels)
 
     report(config, record, metrics, figures)
     return metrics

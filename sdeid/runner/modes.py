@@ -16,7 +16,7 @@ from sdeid.runner.black_box import for_few_starts
 from sdeid.runner.design_options import design_metrics
 from sdeid.runner.evaluation import evaluate
 from sdeid.runner.fitting import Fitting
-from sdeid.runner.identify import appraise, identify
+from sdeid.runner.identify import appraise, identify, identify_snapshots
 from sdeid.runner.measurements import Measurements, Source
 from sdeid.runner.modules import TorchModel
 from sdeid.runner.plan import Plan, Subject, saved_config
@@ -24,7 +24,7 @@ from sdeid.runner.record import Record, read_metrics
 from sdeid.runner.reporting import vector_formats
 from sdeid.runner.schema import Config, component, given, merged
 from sdeid.runner.simulate import divergence_metrics, prepare_simulation
-from sdeid.runner.snapshots import LAYOUT, SnapshotData, identify_snapshots
+from sdeid.runner.snapshots import LAYOUT, SnapshotData
 from sdeid.runner.suggest import check_sampler, suggest
 from sdeid.runner.training import train
 from sdeid.sde.boxes import place

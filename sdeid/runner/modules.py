@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import hydra
 import torch
 
 from sdeid.errors import SdeidError, described
@@ -76,6 +75,8 @@ def _class(name: Any, role: str) -> Any:
 
 
 def _built(specification: dict[str, Any], role: str) -> Any:
+    import hydra  # late: the Python API does without it
+
     for name in (specification.get(TARGET), *targets(specification)):
         _class(name, role)
     try:

@@ -35,5 +35,5 @@ def report(
         assert record.result
         result = record.completed(record.result, metrics)
         write_run_report(
-            record.folder, result, draw(), vector_formats(config.plot_formats), record.configuration
+            record.folder, result, draw(), record.configuration, vector_formats(config.plot_formats)
         )

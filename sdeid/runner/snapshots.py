@@ -5,21 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sdeid.analysis.errors import field_errors
 from sdeid.data.snapshots import Snapshots
 from sdeid.errors import SdeidError
 from sdeid.learners.base import Method, Training
-from sdeid.learners.snapshots import SnapshotSpinode, misfit_of
+from sdeid.learners.snapshots import SnapshotSpinode
 from sdeid.learners.spinode import Spinode
 from sdeid.models.formula import Formulas
 from sdeid.result.result import Reading, Result
-from sdeid.runner.export import export_equations
 from sdeid.runner.fitting import Fitting
 from sdeid.runner.measurements import Source, declared, require_columns
-from sdeid.runner.plan import Subject
-from sdeid.runner.record import Record, log
-from sdeid.runner.reporting import Figures, report
-from sdeid.runner.schema import Config
 from sdeid.sde.structure import TIME, Structure
 
 LAYOUT = "snapshots"
@@ -89,38 +83,3 @@ def misfit_warning(misfit: float) -> str | None:
         f"The snapshots' residuals are {misfit:.3g} times what sampling explains. Check the "
         "formulas, or give their constants' rough values in model.start."
     )
-
-
-def identify_snapshots(
-    config: Config,
-    given: Fitting | Result,
-    data: SnapshotData,
-    subject: Subject | None,
-    record: Record,
-) -> dict[str, Any]:
-    """Fit the snapshots, or set a saved model against them."""
-    record.show_reading(data.notes)
-    if isinstance(given, Fitting):
-        with record.stage("fit"):
-            training = replace(given.training, report=record.note)
-            result, metrics = data.fitted(replace(given, training=training))
-            record.model = result
-            record.save()
-    else:
-        result = Result(given.model, reading=data.reading)
-        metrics = {"misfit": misfit_of(given.model, data.snapshots)}
-    with record.stage("evaluate"):
-        model, record.result = result.model, result
-        export_equations(model, record.folder)
-        if subject and subject.has_truth:
-            metrics |= field_errors(subject.system, model)
-    if warning := misfit_warning(metrics["misfit"]):
-        log.warning("%s", warning)
-
-    def figures() -> Figures:
-        from sdeid.report.snapshots import snapshots_figure
-
-        yield "snapshots", snapshots_figure(model, data.snapshots, data.labels)
-
-    report(config, record, metrics, figures)
-    return metrics
