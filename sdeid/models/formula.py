@@ -178,8 +178,8 @@ class Formulas:
         )
 
     def _check_clock(self, constants: list[str], first: float, last: float) -> None:
-        """On a clock that is far from zero, c·t cannot be told from a constant in double precision."""
-        text = str([self.drift, self.diffusion, self.hamiltonian, self.noise_hamiltonians])
+        """On a clock far from zero, c·t cannot be told from a constant in double precision."""
+        text = str(self._parts)
         bare = re.sub(rf"\(\s*{TIME}\s*[-+]\s*[\d.e+]+\s*\)", "", text)
         factor = "|".join(map(re.escape, constants)) or "$^"
         scaled = re.search(rf"\b({factor})\s*\*\s*{TIME}\b|\b{TIME}\s*[*/]\s*({factor})\b", bare)
