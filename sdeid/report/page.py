@@ -17,7 +17,11 @@ from sdeid.saving import write_whole
 
 
 def write_run_report(
-    folder: Path, result: Result, figures: Iterable[tuple[str, Figure]], formats: list[str], configuration: str
+    folder: Path,
+    result: Result,
+    figures: Iterable[tuple[str, Figure]],
+    configuration: str,
+    formats: Iterable[str] = (),
 ) -> None:
     run, model = result.run, result.model
     title = f"{run['learner']} on {Path(run.get('data') or run['system']).name}"
@@ -50,7 +54,7 @@ def write_report(
     title: str,
     table: list[list[str]],
     figures: Iterable[tuple[str, Figure]],
-    formats: list[str],
+    formats: Iterable[str] = (),
     **parts: Any,
 ) -> None:
     """`table` begins with its header, and `parts` are the optional ones of page.html.
