@@ -57,8 +57,8 @@ def fit(
     `drift=MyNet()`. Print the result for its equations and its verdict; its `summary` holds all the
     figures. A failed verdict is also a `FitWarning`.
     """
+    from sdeid.data.measurements import Source
     from sdeid.runner import api
-    from sdeid.runner.measurements import Source
 
     reading = sep, decimal, skiprows, timezone, metres, forces, potential
     source = Source(

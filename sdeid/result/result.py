@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from sdeid.analysis.assessment import Assessment
+from sdeid.analysis.smoothing import smoothed_table
+from sdeid.data.measurements import Measurements, Source
 from sdeid.learners.estimate import Estimate
 from sdeid.models import printing
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.module import ModuleFunction
 from sdeid.result import views
 from sdeid.sde.base import SDE
+from sdeid.sde.structure import Structure
 from sdeid.statespace.model import StateSpaceModel
+from sdeid.validation import typed
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,22 @@ class Result(SDE):
     @property
     def state_space(self) -> StateSpaceModel:
         return StateSpaceModel(self.model, (self.estimate or Estimate()).observation)
+
+    @property
+    def recorded(self) -> Structure:
+        """The model's structure, without the velocities that it added."""
+        structure = self.model.structure
+        hidden = self.estimate and self.estimate.order == 2
+        return replace(structure, states=tuple(structure.known)) if hidden else structure
+
+    def smooth(self, data: Any, dt: float | str | None = None, **reading: Any) -> DataFrame:
+        """Every state at each row of the data, given all the rows of its track, with `<state>_sd`.
+
+        The data, `dt` and the keys that say how to read them are as in `sdeid.fit`.
+        """
+        source = typed(Source, reading | {"data": None}, "")
+        measured = Measurements.of(replace(source, data=data, dt=dt), self.recorded)
+        return smoothed_table(self.state_space, measured.tracks, like=data)
 
     @property
     def modules(self) -> dict[str, nn.Module]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any
 
+from sdeid.data.measurements import Measurements, Source
 from sdeid.errors import FitWarning, require_count, unknown
 from sdeid.learners.base import Training
 from sdeid.result.result import Result
@@ -13,7 +14,6 @@ from sdeid.result.views import as_json
 from sdeid.runner.assessing import assessed, result_of
 from sdeid.runner.choices import MODEL_KEYS, build_families, build_learner, is_module
 from sdeid.runner.fitting import Fitting, fit_measurements
-from sdeid.runner.measurements import Measurements, Source
 from sdeid.runner.schema import given
 from sdeid.runner.snapshots import LAYOUT, SnapshotData, misfit_warning
 

@@ -9,9 +9,9 @@ import torch
 from sdeid.analysis.assessment import Assessment
 from sdeid.analysis.residuals import ResidualDiagnostics
 from sdeid.analysis.verdict import Checks
+from sdeid.data.measurements import Measurements
 from sdeid.learners.equations import Progress
 from sdeid.result.result import Reading, Result
-from sdeid.runner.measurements import Measurements
 
 
 class Assessed(NamedTuple):

@@ -20,7 +20,7 @@ from sdeid.models.modules import Modules, as_module, by_role
 from sdeid.models.smooth import Smooth
 from sdeid.models.sparse import Sparse
 from sdeid.runner.modules import seeded
-from sdeid.runner.validation import typed
+from sdeid.validation import typed
 
 LEARNERS: dict[str, Method] = {
     "transition": Transition(),

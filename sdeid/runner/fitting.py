@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from sdeid.data.measurements import Measurements
 from sdeid.errors import SdeidError, require_count
 from sdeid.learners.base import Method, Training
 from sdeid.learners.equations import Progress
 from sdeid.models.formula import Formulas
 from sdeid.models.modules import Modules
-from sdeid.runner.measurements import Measurements
 from sdeid.runner.modules import TorchModel
 from sdeid.runner.schema import Config, component
 from sdeid.sde.structure import Structure

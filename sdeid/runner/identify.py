@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from sdeid.analysis.errors import field_errors, structure_errors
+from sdeid.data.measurements import Measurements
 from sdeid.learners.snapshots import misfit_of
 from sdeid.result.result import Result
 from sdeid.runner.assessing import assessed, reading_of, result_of
 from sdeid.runner.export import export_equations
 from sdeid.runner.fitting import Fitting, fit_measurements
-from sdeid.runner.measurements import Measurements
 from sdeid.runner.plan import Subject
 from sdeid.runner.record import Record, log
 from sdeid.runner.reporting import Figures, report

@@ -28,7 +28,7 @@ from sdeid.runner.folders import ISOLATED, override_labels
 from sdeid.runner.modes import prepare
 from sdeid.runner.record import Record, read_metrics
 from sdeid.runner.schema import Config
-from sdeid.runner.validation import typed
+from sdeid.validation import typed
 
 GAINS = ("held_out_score",)  # metrics for which more is better
 

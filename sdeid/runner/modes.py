@@ -7,6 +7,8 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from sdeid.analysis.smoothing import smoothed_table
+from sdeid.data.measurements import Measurements, Source
 from sdeid.errors import SdeidError, unknown
 from sdeid.learners.base import Training
 from sdeid.models.printing import CONFOUNDED
@@ -17,7 +19,6 @@ from sdeid.runner.design_options import design_metrics
 from sdeid.runner.evaluation import evaluate
 from sdeid.runner.fitting import Fitting
 from sdeid.runner.identify import appraise, identify, identify_snapshots
-from sdeid.runner.measurements import Measurements, Source
 from sdeid.runner.modules import TorchModel
 from sdeid.runner.plan import Plan, Subject, saved_config
 from sdeid.runner.record import Record, read_metrics
@@ -27,14 +28,15 @@ from sdeid.runner.simulate import divergence_metrics, prepare_simulation
 from sdeid.runner.snapshots import LAYOUT, SnapshotData
 from sdeid.runner.suggest import check_sampler, suggest
 from sdeid.runner.training import train
+from sdeid.saving import write_table
 from sdeid.sde.boxes import place
 from sdeid.sde.noise_rank import noises_are_confounded
-from sdeid.sde.structure import Structure
 
 log = logging.getLogger(__name__)
 
 Metrics = dict[str, Any]
-MODES = ("train", "evaluate", "simulate", "suggest")
+MODES = ("train", "evaluate", "simulate", "smooth", "suggest")
+ON_SAVED_DATA = ("evaluate", "smooth")  # without data=, these read the run's own
 POOR_MISFIT = 3.0
 SOURCE_KEYS = [field.name for field in fields(Source)]
 TRANSITION_KEYS = [
@@ -57,6 +59,8 @@ def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
         return prepare_simulation(config, model, record)
     if config.data:
         return _prepare_measured(config, model, record)
+    if config.mode == "smooth":
+        raise SdeidError("mode=smooth needs measurements. Add data=<file>.")
     if model:
         subject = Subject.of(config.system, config.evaluation)
         subject = subject.with_horizon(config.design.get("horizon"), model)
@@ -73,13 +77,13 @@ def _check_keys(config: Config, typed: list[str]) -> None:
         raise unknown("mode", mode, MODES)
     if config.run and mode in ("train", "suggest"):
         raise SdeidError("run= names a saved model. Add mode=evaluate or mode=simulate.")
-    if mode == "evaluate" and not config.run:
-        raise SdeidError("mode=evaluate needs a saved model. Add run=outputs/<run>.")
+    if mode in ON_SAVED_DATA and not config.run:
+        raise SdeidError(f"mode={mode} needs a saved model. Add run=outputs/<run>.")
     if mode == "suggest" and not config.data:
         raise SdeidError("mode=suggest needs the measurements so far. Add data=<file>.")
     measured = bool(config.data) and mode != "simulate"
     for keys, apply, where in (
-        (SOURCE_KEYS, measured or mode == "evaluate", "with data=<file>, and not to mode=simulate"),
+        (SOURCE_KEYS, measured or mode in ON_SAVED_DATA, "with data=<file>, outside mode=simulate"),
         (TRANSITION_KEYS, "order" in config.learner, "to learner=transition"),
         (["starts"], mode == "simulate", "to mode=simulate"),
         (["domain"], mode == "suggest", "to mode=suggest"),
@@ -105,7 +109,7 @@ def _open_run(config: Config, record: Record) -> Result:
         raise SdeidError(f"A saved run brings its own system. Leave out {typed_keys[0]}.")
     config.system = saved["system"]
     config.evaluation = merged(given(saved.get("evaluation") or {}), config.evaluation)
-    if saved.get("data") and config.mode == "evaluate":
+    if saved.get("data") and config.mode in ON_SAVED_DATA:
         for key in set(SOURCE_KEYS) - {key.split(".")[0] for key in typed}:
             setattr(config, key, saved.get(key, getattr(config, key)))
     source = read_metrics(run if run.is_dir() else run.parent)
@@ -127,7 +131,7 @@ def _prepare_measured(
             raise SdeidError("With data=, system and evaluation keys need system=<name>. Add it.")
         config.system, record.labels["system"] = {}, None
     subject = Subject.of(config.system, config.evaluation) if config.system else None
-    structure = _recorded(model) if model else subject.system.structure if subject else None
+    structure = model.recorded if model else subject.system.structure if subject else None
     record.labels["data"], config.data = config.data, str(Path(str(config.data)).absolute())
     source = Source(**{key: getattr(config, key) for key in SOURCE_KEYS})
     source = replace(source, data=record.labels["data"])
@@ -136,12 +140,14 @@ def _prepare_measured(
         samples = SnapshotData.of(source, learner, training.families[0], structure)
         data = samples or Measurements.of(source, structure)
     if isinstance(data, SnapshotData):
-        if config.mode == "suggest":
-            raise SdeidError("mode=suggest needs tracks from chosen starts, not snapshots.")
+        if config.mode in ("suggest", "smooth"):
+            raise SdeidError(f"mode={config.mode} needs tracks, not snapshots.")
         config.layout = LAYOUT  # so that the saved run reads them the same way
         work = data.fitting(learner, training, config.device) if learner else model
         assert work
         return functools.partial(identify_snapshots, config, work, data, subject, record)
+    if model and config.mode == "smooth":
+        return functools.partial(_smooth, model, data, record)
     if model:
         return functools.partial(appraise, config, model, data, subject, record, {})
     assert learner
@@ -153,11 +159,12 @@ def _prepare_measured(
     return functools.partial(suggest, config, fitting, sampler, data, subject, record)
 
 
-def _recorded(model: Result) -> Structure:
-    """The model's structure, without the velocities that it added."""
-    structure = model.structure
-    hidden = model.estimate and model.estimate.order == 2
-    return replace(structure, states=tuple(structure.known)) if hidden else structure
+def _smooth(model: Result, data: Measurements, record: Record) -> Metrics:
+    with record.stage("smooth"):
+        table = smoothed_table(model.state_space, data.tracks)
+    with record.stage("write"):
+        write_table(table, record.folder / "smoothed.csv")
+    return {"n_observations": data.tracks.observations, "reading": data.notes}
 
 
 def _train(config: Config, plan: Plan, record: Record) -> Metrics:

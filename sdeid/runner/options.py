@@ -10,9 +10,9 @@ from omegaconf import OmegaConf
 from sdeid.errors import SdeidError, unknown
 from sdeid.runner.conf import CONF
 from sdeid.runner.schema import SystemFile
-from sdeid.runner.validation import typed
 from sdeid.sde.base import SDE
 from sdeid.sde.black_box import system_of
+from sdeid.validation import typed
 
 
 def open_system(source: str | PathLike[str]) -> SDE:

@@ -25,7 +25,6 @@ from sdeid.runner.schema import (
     given,
     merged,
 )
-from sdeid.runner.validation import typed
 from sdeid.sampling.base import Sampler
 from sdeid.sde.base import SDE
 from sdeid.sde.black_box import BlackBox, system_of
@@ -34,6 +33,7 @@ from sdeid.sde.noise_rank import noise_rank
 from sdeid.sde.simulation import Simulator
 from sdeid.sde.system import System
 from sdeid.sde.time_scale import pace
+from sdeid.validation import typed
 
 
 @dataclass(frozen=True)

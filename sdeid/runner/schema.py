@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sdeid.errors import SdeidError
-from sdeid.runner.validation import typed
 from sdeid.sde.definition import Definition
+from sdeid.validation import typed
 
 PRESETS = ("default", "paper", "smoke")
 

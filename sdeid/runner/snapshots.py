@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sdeid.data.measurements import Source, declared, require_columns
 from sdeid.data.snapshots import Snapshots
 from sdeid.errors import SdeidError
 from sdeid.learners.base import Method, Training
@@ -13,7 +14,6 @@ from sdeid.learners.spinode import Spinode
 from sdeid.models.formula import Formulas
 from sdeid.result.result import Reading, Result
 from sdeid.runner.fitting import Fitting
-from sdeid.runner.measurements import Source, declared, require_columns
 from sdeid.sde.structure import TIME, Structure
 
 LAYOUT = "snapshots"

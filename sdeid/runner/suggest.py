@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from sdeid.data.design import Design
+from sdeid.data.measurements import Measurements
 from sdeid.errors import SdeidError, require_count, unknown
 from sdeid.learners.equations import Progress
 from sdeid.models.build import bounding_box
 from sdeid.runner.assessing import result_of
 from sdeid.runner.fitting import Fitting, fit_measurements
-from sdeid.runner.measurements import Measurements
 from sdeid.runner.plan import Subject
 from sdeid.runner.record import Record
 from sdeid.runner.reporting import Figures, report

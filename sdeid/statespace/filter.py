@@ -237,7 +237,7 @@ class Filter:
             low, high = (limit - predicted for limit in observation.interval(values))
             variance = diagonal(spread).maximum(least.square())
             chance = self._chances[:, rows]
-            exact = innovation, 0, 0, math.nan
+            exact: tuple[Any, ...] = innovation, 0, 0, math.nan
             pseudo = zip(pseudo_observation(low, high, variance, chance), exact, strict=True)
             censored = PseudoObservation(*(a.where(high > low, b) for a, b in pseudo))
             innovation, spread = censored.innovation, spread + one * censored.variance

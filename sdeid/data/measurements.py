@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sdeid.data.angles import unwrapped, wrapping_period
 from sdeid.data.spikes import without_spikes
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError, require_count, require_positive, unknown
-from sdeid.runner.validation import typed
 from sdeid.sde.structure import Structure
+from sdeid.validation import typed
 
 
 @dataclass(frozen=True)
@@ -19,13 +19,13 @@ class Source:
     """The keys that say how to read the data, and what is known of them."""
 
     data: Any
-    dt: Any
-    columns: dict[str, Any]
-    layout: str | None
-    angles: Any
-    hamiltonian: Any  # whether the states are momenta and positions; `sdeid.fit` also takes H0 here
-    noises: int | None
-    periodic: Any
+    dt: Any = None
+    columns: dict[str, Any] = field(default_factory=dict)
+    layout: str | None = None
+    angles: Any = None
+    hamiltonian: Any = False  # whether the states are momenta and positions; or, in Python, H0
+    noises: int | None = None
+    periodic: Any = None
     sep: str | None = None
     decimal: str | None = None
     skiprows: int = 0
