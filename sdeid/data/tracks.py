@@ -70,7 +70,8 @@ class Tracks:
         first = first | (owners.diff(prepend=owners[:1] - 1) > 0)
         ids = None if self.ids is None else self.ids[owners[first].cpu().numpy() - 1]
         arrays: dict[str, Any] = {k: values[..., rows] for k, values in self._by_row().items()}
-        return replace(self, **arrays | {"first": first}, ids=ids, design=None)
+        arrays["first"] = first
+        return replace(self, **arrays, ids=ids, design=None)
 
     def some(self, count: int, length: int = 100) -> Tracks:
         """About so many rows, in evenly spread stretches; all of them if that saves little."""
