@@ -43,6 +43,9 @@ clipping: null # false if values that pile up at a limit are true ones
 period: null # of a forcing: a time, day, year or a list; false for none
 trend: null # whether f or G drifts with the time
 periodic: null # {state: period}; false for none
+filled: null # false keeps rows that look interpolated or held
+shared_motion: null # false keeps a random walk that all tracks share
+conserved: null # false keeps a state that the others fix
 domain: null # for mode=suggest: {name: [low, high]}
 starts: null # for mode=simulate: a CSV file of starting points, such as next_starts.csv
 

@@ -41,6 +41,9 @@ def fit(
     period: float | str | list[float | str] | None = None,
     trend: bool | str | None = None,
     periodic: dict[str, float] | bool | str | None = None,
+    filled: bool | str | None = None,
+    shared_motion: bool | str | None = None,
+    conserved: bool | str | None = None,
     angles: list[str] | str | None = None,
     hamiltonian: Any = False,
     forces: Any = False,
@@ -61,8 +64,9 @@ def fit(
     from sdeid.runner.measurements import Source
 
     reading = sep, decimal, skiprows, timezone, metres, forces, potential
+    cleaning = filled, shared_motion, conserved
     source = Source(
-        data, dt, columns or {}, layout, angles, hamiltonian, noises, periodic, *reading
+        data, dt, columns or {}, layout, angles, hamiltonian, noises, periodic, *reading, *cleaning
     )
     settings = {"learner": learner, "model": model, "seed": seed, "device": device}
     parts: dict[str, Any] = {

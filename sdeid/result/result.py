@@ -27,6 +27,7 @@ class Reading:
     tracks: int | None = None
     starts: int | None = None
     observations: int | None = None
+    shared_motion: dict[str, dict[str, float]] = field(default_factory=dict)  # its G, by state
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,6 +105,7 @@ class Result(SDE):
             summary |= {"reading": list(reading.notes), "time_unit": self.structure.time_unit}
             summary |= {"step": reading.step, "n_tracks": reading.tracks}
             summary |= {"n_starts": reading.starts, "n_observations": reading.observations}
+            summary |= {"shared_motion": reading.shared_motion} if reading.shared_motion else {}
         if self.estimate or self.reading:
             summary |= views.equation_metrics(self.model) | {"description": self.description}
         if self.estimate:

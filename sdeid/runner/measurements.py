@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sdeid.data.angles import unwrapped, wrapping_period
+from sdeid.data.conserved import without_conserved
+from sdeid.data.filled import without_filled
+from sdeid.data.recording import Recording
+from sdeid.data.shared_motion import without_shared_motion
 from sdeid.data.spikes import without_spikes
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError, require_count, require_positive, unknown
+from sdeid.models.printing import Z95
 from sdeid.runner.validation import typed
 from sdeid.sde.structure import Structure
 
@@ -33,6 +38,14 @@ class Source:
     metres: bool = False
     forces: bool = False
     potential: bool = False
+    filled: Any = None
+    shared_motion: Any = None
+    conserved: Any = None
+
+    def looks_for(self, key: str) -> bool:
+        if (value := getattr(self, key)) not in (None, "auto", True, False):
+            raise SdeidError(f"{key} is {value!r}. Set it to auto or false.")
+        return value in (None, "auto", True)
 
 
 @dataclass(frozen=True)
@@ -42,15 +55,13 @@ class Measurements:
     labels: dict[str, str]
     notes: list[str]
     undeclared: tuple[str, ...]  # what is left to the data to show: "time", "angles"
+    # The G of a walk that all tracks share, by state: its value, and low and high at 95%.
+    shared_motion: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, source: Source, given: Structure | None = None) -> Measurements:
         """A `given` structure, a system's or a saved model's, takes the place of the declared."""
-        from sdeid.data.reading import Columns, read  # late: only files need pandas
-
-        columns = typed(Columns, source.columns, "columns")
-        keys = {k: getattr(source, k) for k in ("sep", "decimal", "skiprows", "timezone", "metres")}
-        recording = read(source.data, source.dt, columns, source.layout, **keys)
+        recording = _recording(source, given)
         tracks, states, notes = recording.tracks, recording.states, list(recording.notes)
         undeclared: tuple[str, ...]
         if given:
@@ -94,7 +105,54 @@ class Measurements:
         tracks, spikes = without_spikes(unwrapped(tracks, periods))
         if spikes:
             notes.append(f"Dropped {spikes:,} row(s) that leap far out and straight back.")
-        return cls(tracks, structure, labels, notes, undeclared)  # type: ignore[arg-type]
+        data = cls(tracks, structure, labels, notes, undeclared)  # type: ignore[arg-type]
+        return data._without_shared_motion() if source.looks_for("shared_motion") else data
+
+    def _without_shared_motion(self) -> Measurements:
+        names, notes, shared = self.structure.states, list(self.notes), {}
+        straight = [j for j, name in enumerate(names) if name not in self.structure.angles]
+        tracks, found = without_shared_motion(
+            self.tracks, straight if self.structure.noises else []
+        )
+        for j, (value, error, is_removed) in found.items():
+            shared[names[j]] = {
+                "value": value,
+                "low": value - Z95 * error,
+                "high": value + Z95 * error,
+            }
+            outcome = "Subtracted it; shared_motion=false keeps it."
+            if not is_removed:
+                outcome = "The drift responds to it, so it stays in the fitted G."
+            notes.append(
+                f"The tracks share a random motion in {names[j]}, with its own "
+                f"G = {value:.4g} ± {Z95 * error:.2g}. {outcome}"
+            )
+        return replace(self, tracks=tracks, notes=notes, shared_motion=shared)
+
+
+def _recording(source: Source, given: Structure | None) -> Recording:
+    """What was read, without the rows and states that only follow from others."""
+    from sdeid.data.reading import Columns, read  # late: only files need pandas
+
+    columns = typed(Columns, source.columns, "columns")
+    keys = {k: getattr(source, k) for k in ("sep", "decimal", "skiprows", "timezone", "metres")}
+    recording = read(source.data, source.dt, columns, source.layout, **keys)
+    # A path with no noise may well be straight.
+    if source.looks_for("filled") and (given or source).noises != 0:
+        tracks, rows, values = without_filled(recording.tracks)
+        if rows or values:
+            note = (
+                f"Dropped {rows:,} row(s) and {values:,} other value(s) that were filled in, by "
+                "straight lines or by holding a value; filled=false keeps them."
+            )
+            recording = replace(recording, tracks=tracks, notes=(*recording.notes, note))
+    # A structure that is declared speaks of all the states.
+    is_declared = source.hamiltonian or source.potential or source.noises is not None
+    is_declared = is_declared or source.angles or isinstance(source.periodic, dict)
+    may_reduce = len(recording.states) > len(given.states) if given else not is_declared
+    return (
+        without_conserved(recording) if source.looks_for("conserved") and may_reduce else recording
+    )
 
 
 def _listed(wanted: Any, states: tuple[str, ...], labels: dict[str, str], key: str) -> list[str]:

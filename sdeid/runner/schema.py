@@ -66,6 +66,9 @@ class Config:
     period: Any
     trend: Any
     periodic: Any
+    filled: Any
+    shared_motion: Any
+    conserved: Any
     domain: dict[str, Any] | None
     starts: str | None
     system: dict[str, Any]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from sdeid.data.digits import last_digit
 from sdeid.data.reading.ordering import lengths_of
 
 _EXACT = 1e-7  # of a step: smaller differences are those of floats
@@ -21,7 +22,7 @@ def even_clock(
     is_off = inside & (np.abs(steps - usual) > _EXACT * usual)
     if not is_off.any():
         return None
-    grain = _resolution(times, origin, usual)
+    grain = last_digit(times, usual, origin)
     grain = np.maximum(grain, steps[steps > 0].min()) if has_repeats else grain
     regular = inside & (np.abs(steps - usual) <= 1.01 * np.maximum(grain[1:], usual * (steps == 0)))
     regular &= steps < 1.5 * np.maximum(grain[1:], usual) if has_repeats else True
@@ -47,24 +48,6 @@ def even_clock(
             even = step * (ticks + np.where(is_whole, begins.round(), begins).repeat(lengths))
             return (even, step) if (np.diff(even)[inside] > 0).all() else None
     return None
-
-
-def _resolution(times: np.ndarray, origin: float, usual: float) -> np.ndarray:
-    """Of each stamp: its last decimal, its last significant digit, or that of a 32-bit float."""
-    stamps, some = times + origin, slice(None, None, 1 + len(times) // 10_000)
-
-    def grain(values: np.ndarray, unit: np.ndarray) -> np.ndarray:
-        for k in range(12):
-            rest = np.abs((values[some] / unit[some]).round(k) * unit[some] - values[some])
-            if rest.max() < 1e-5 * usual:
-                return unit / 10**k
-        return 0 * unit
-
-    size = np.abs(stamps).clip(usual)
-    decade = 10 ** np.floor(np.log10(size))
-    written = grain(times, np.full(len(times), 10 ** np.ceil(np.log10(usual))))
-    written = np.maximum(written, grain(stamps, decade)) if np.ptp(decade) else written
-    return np.maximum(written, np.minimum(2 * np.finfo("f").eps * size, 0.01 * usual))
 
 
 def _simpler(step: float, tolerance: float) -> list[float]:
