@@ -51,7 +51,7 @@ PLAIN = {
     "three digits": lambda: np.char.mod("%.3g", np.exp(relaxing(4, 2000, rate=0) / 9)).astype(
         float
     ),
-    "many decades": lambda: np.exp(relaxing(1, 4000, rate=0) / 9 + np.arange(4000) / 150),
+    "many decades": lambda: np.exp(relaxing(1, 4000, rate=0) / 9 + np.arange(4000) / 90),
     "clipped": lambda: relaxing(4, 2000).clip(max=0.5),
     "smooth": lambda: relaxing(4, 2000).cumsum(1).cumsum(1).round(1),
     "heavy tails": lambda: np.random.default_rng(0).standard_t(2.5, (20, 400)).cumsum(1),
@@ -117,7 +117,7 @@ def test_a_stage_leaves_wells_and_a_forcing_as_they_are():
     assert found[1] == pytest.approx(0.5, rel=0.03)
     forced = relaxing(30, 400) + 5 * SEASON[1] + stage[:400]
     means = measured(forced[..., None]).tracks.states.view(30, 400).mean(0)
-    assert np.polyfit(SEASON[1, 0], means, 1)[0] == pytest.approx(5, rel=0.15)
+    assert np.polyfit(SEASON[1, 0], means, 1)[0] == pytest.approx(5, rel=0.1)
 
 
 def test_a_common_noise_that_the_drift_feels_is_only_named():

@@ -52,7 +52,7 @@ def _first_relation(recording: Recording) -> Relation | None:
     products = scaled @ scaled.T
     for j in range(1, len(values)):
         fitted = np.zeros(len(values))
-        fitted[:j], fitted[j] = -np.linalg.lstsq(products[:j, :j], products[:j, j])[0], 1
+        fitted[:j], fitted[j] = -np.linalg.lstsq(products[:j, :j], products[:j, j], None)[0], 1
         if np.abs(fitted @ scaled).mean() > 1 / 4:
             continue  # coarsely rounded states are within their rounding of any relation
         # The weights get as few digits as the relation allows, and none if they are idle.

@@ -9,7 +9,7 @@ from sdeid.data.digits import last_digit
 from sdeid.data.tracks import Tracks
 
 NEAR = 5  # times the rounding
-FLOAT_ERROR = 1e-15
+FLOAT_ERROR = 1e-12  # of a value
 FEWEST = 20  # filled values, and measured steps
 
 
@@ -39,7 +39,7 @@ def _filled(values: np.ndarray, tracks: Tracks) -> tuple[np.ndarray, int]:
     changes = np.where(np.isnan(steps), np.nan, np.diff(values, prepend=np.nan))
     sizes = np.abs(changes)
     is_filled, needed = np.zeros(len(values), bool), FEWEST
-    if not len(moves := sizes[sizes > FLOAT_ERROR * np.nanmax(np.abs(values))]):
+    if not len(moves := sizes[sizes > FLOAT_ERROR * np.abs(values)]):
         return is_filled, needed
     # A grain such as 0.25 or one pixel is no digit, but no move is smaller. The digits are judged
     # by the smallest moves, since the values may span many decades.
@@ -50,9 +50,9 @@ def _filled(values: np.ndarray, tracks: Tracks) -> tuple[np.ndarray, int]:
     is_free = ~_at_limit(values, sizes)
     for misses, tolerance in ((sizes / grain, 0), (bends / grain, 1)):
         is_hit, is_miss = (misses <= tolerance) & is_free, misses > tolerance
-        narrow = np.count_nonzero(is_miss & (misses <= tolerance + NEAR))
+        narrow = int((is_miss & (misses <= tolerance + NEAR)).sum())
         wide = np.count_nonzero(is_miss) - narrow
-        if is_hit.sum() >= FEWEST + narrow and wide >= FEWEST + narrow:
+        if (is_hit & ~is_filled).sum() >= FEWEST + narrow and wide >= FEWEST + narrow:
             is_filled, needed = is_filled | is_hit, max(needed, FEWEST + narrow)
     return is_filled, needed
 

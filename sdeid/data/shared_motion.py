@@ -25,6 +25,8 @@ LEVEL = 1e-4  # of the tests for a shared walk, for a forcing, and for where the
 NEGLIGIBLE = 0.02  # of G
 FEWEST_TICKS = 30
 LARGEST_SCORE = 6  # of one tick, whose χ² then keeps 97% of its mean
+MOST_LINES = 12
+PADDING = 16  # frequencies for each that the record resolves
 DEGREE = 5
 ROUNDS = 3
 
@@ -80,33 +82,42 @@ def without_shared_motion(
         values = tracks.states[j].numpy()
         own = rows[np.isfinite(values[rows] + values[rows + 1])]
         steps = _Steps(clock, own, ticks[own], values[own], values[own + 1] - values[own])
-        is_forced = _forced_frequencies(steps)
-        if not _shares_a_walk(steps, is_forced):
+        forcing = _forcing(steps)
+        if not _shares_a_walk(steps, forcing):
             continue
-        path, found[j] = _stage(steps, is_forced)
+        path, found[j] = _stage(steps, forcing)
         if found[j].is_removed:
             tracks = replace(tracks, states=tracks.states.clone())
             tracks.states[j] -= torch.from_numpy(np.interp(times, clock, path))
     return tracks, found
 
 
-def _forced_frequencies(steps: _Steps) -> np.ndarray:
-    """A walk's changes have a flat spectrum. A flow, a trend or a period stands out from it."""
-    power = np.abs(np.fft.rfft(steps.means(steps.changes))) ** 2
-    return power > np.median(power) / np.log(2) * np.log(len(power) / LEVEL)
+def _forcing(steps: _Steps) -> np.ndarray:
+    """Sinusoids, as columns, for each line that stands out from the flat spectrum of a walk's
+    changes. A flow and a trend are lines too."""
+    changes = steps.means(steps.changes)
+    ticks, waves = np.arange(len(changes)), np.zeros((len(changes), 0))
+    for _ in range(MOST_LINES):
+        power = np.abs(np.fft.rfft(_unforced(changes, waves), PADDING * len(ticks))) ** 2
+        # Without a line the power is exponential, and its median is ln 2 of its mean.
+        if power.max() <= np.median(power) / np.log(2) * np.log(len(ticks) / LEVEL):
+            break
+        phases = 2 * np.pi * ticks * power.argmax() / (PADDING * len(ticks))
+        waves = np.c_[waves, np.cos(phases), np.sin(phases)]
+    return waves
 
 
-def _unforced(series: np.ndarray, is_forced: np.ndarray) -> np.ndarray:
-    return np.fft.irfft(np.where(is_forced, 0, np.fft.rfft(series)), len(series))
+def _unforced(series: np.ndarray, forcing: np.ndarray) -> np.ndarray:
+    return series - forcing @ np.linalg.lstsq(forcing, series, None)[0]
 
 
-def _shares_a_walk(steps: _Steps, is_forced: np.ndarray) -> bool:
+def _shares_a_walk(steps: _Steps, forcing: np.ndarray) -> bool:
     """Whether the tracks' second differences agree more than independent ones would.
 
     Differencing removes what is smooth. Each tick's (Σw)² / Σw² then has a mean of one whatever
     the tracks' own noise, and its cap keeps a few ticks from deciding.
     """
-    common, counts = _unforced(steps.means(steps.changes), is_forced), steps.counts
+    common, counts = _unforced(steps.means(steps.changes), forcing), steps.counts
     apart = steps.apart(steps.changes)
     by_row = np.full(steps.rows.max(initial=0) + 2, np.nan)
     by_row[steps.rows] = apart + common[steps.ticks]
@@ -126,10 +137,10 @@ def _shares_a_walk(steps: _Steps, is_forced: np.ndarray) -> bool:
     )
 
 
-def _stage(steps: _Steps, is_forced: np.ndarray) -> tuple[np.ndarray, SharedMotion]:
+def _stage(steps: _Steps, forcing: np.ndarray) -> tuple[np.ndarray, SharedMotion]:
     """The stage's position at each tick, and its S."""
     lengths, counts = np.diff(steps.clock), steps.counts
-    innovations = common = _unforced(steps.means(steps.changes), is_forced)
+    innovations = common = _unforced(steps.means(steps.changes), forcing)
     path, is_compared = np.r_[0, common.cumsum()], counts > 1
     bounds = np.searchsorted(steps.ticks, np.arange(len(steps.clock)))
     for _ in range(ROUNDS):
@@ -144,8 +155,8 @@ def _stage(steps: _Steps, is_forced: np.ndarray) -> tuple[np.ndarray, SharedMoti
             if len(positions):
                 innovations[k] = common[k] - np.interp(positions, *drift.curve).mean() * lengths[k]
             path[k + 1] = path[k] + (1 - left[k]) * innovations[k]
-        innovations = _unforced(innovations, is_forced)
-        path = np.r_[0, _unforced(np.diff(path), is_forced).cumsum()]
+        innovations = _unforced(innovations, forcing)
+        path = np.r_[0, _unforced(np.diff(path), forcing).cumsum()]
     gain = (drift.squares.sum() - _Drift.of(steps, steps.positions).squares.sum()) / 2
     error = excess.std() / np.sqrt(len(excess))
     is_removed = bool(gain <= own * critical_gain(LEVEL))
@@ -163,7 +174,7 @@ class _Drift(NamedTuple):
         basis = chebyshev.chebvander(2 * (positions - low) / (high - low) - 1, DEGREE)
         design = np.stack([steps.apart(term) * roots for term in basis.T[1:]], axis=1)
         target = steps.apart(steps.changes) / roots
-        weights = np.r_[0, np.linalg.lstsq(design.T @ design, design.T @ target)[0]]
+        weights = np.r_[0, np.linalg.lstsq(design.T @ design, design.T @ target, None)[0]]
         grid = np.linspace(-1, 1, 200)
         values = chebyshev.chebval(grid, weights) - (basis @ weights).mean()
         squares = steps.sums((target - design @ weights[1:]) ** 2)
