@@ -115,9 +115,9 @@ def test_a_stage_leaves_wells_and_a_forcing_as_they_are():
     expected, found = (regression(measured(v[..., None]), 0, 1, 2, 3) for v in (x, x + stage))
     assert found[0][1::2] == pytest.approx(expected[0][1::2], rel=0.15)
     assert found[1] == pytest.approx(0.5, rel=0.03)
-    forced = relaxing(30, 400) + 5 * SEASON[1] + stage[:400]
-    means = measured(forced[..., None]).tracks.states.view(30, 400).mean(0)
-    assert np.polyfit(SEASON[1, 0], means, 1)[0] == pytest.approx(5, rel=0.1)
+    forced = relaxing(30, 2000) + 5 * (season := np.sin(np.arange(2000) / 11.6)) + stage
+    means = measured(forced[..., None]).tracks.states.view(30, 2000).mean(0)
+    assert np.polyfit(season, means, 1)[0] == pytest.approx(5, rel=0.1)
 
 
 def test_a_common_noise_that_the_drift_feels_is_only_named():

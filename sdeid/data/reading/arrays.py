@@ -1,6 +1,7 @@
 """Turn arrays, lists and mappings of them, data frames and xarray objects into tables."""
 
 import math
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -43,12 +44,7 @@ def from_array(source: Any, name: str) -> Table:
     rows = array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1)
     limits.require_shape(len(rows), rows.shape[1], name)
     table = Table(name, labelled(pd.DataFrame(rows, copy=False), [""] * rows.shape[1]))
-    return _in_tracks(table, range(len(array)), array.shape[1]) if array.ndim == 3 else table
-
-
-def _in_tracks(table: Table, ids: Any, lengths: Any) -> Table:
-    table.frame[PART] = pd.Categorical(list(map(str, ids))).repeat(lengths)
-    return table
+    return table.split(PART, range(len(array)), array.shape[1]) if array.ndim == 3 else table
 
 
 def from_tracks(tracks: dict[Any, Any], name: str) -> Table:
@@ -60,7 +56,7 @@ def from_tracks(tracks: dict[Any, Any], name: str) -> Table:
                 "Give each track as (n,) or (n, states), with the same states."
             )
     table = from_array(np.concatenate(list(arrays.values())), name)
-    return _in_tracks(table, arrays, list(map(len, arrays.values())))
+    return table.split(PART, arrays, list(map(len, arrays.values())))
 
 
 def from_frame(frame: Any, name: str) -> Table:
@@ -111,9 +107,7 @@ def _sharing_rows(arrays: dict[str, np.ndarray], name: str) -> Table:
         for key, a in arrays.items()
     }
     tracks = max(map(len, cubes.values()), default=1)
-    if not cubes or any(
-        c.shape[:-1] not in ((1, length), (tracks, length)) for c in cubes.values()
-    ):
+    if not cubes or {cube.shape[:-1] for cube in cubes.values()} - {(1, length), (tracks, length)}:
         shapes = ", ".join(f"{key} {array.shape}" for key, array in list(arrays.items())[:8])
         raise SdeidError(
             f"Cannot line up the arrays of {name}: {shapes or 'none'}. Save one array, or times "
@@ -126,7 +120,7 @@ def _sharing_rows(arrays: dict[str, np.ndarray], name: str) -> Table:
         for k, values in enumerate(np.moveaxis(cube, 2, 0))
     }
     table = from_frame(pd.DataFrame(columns), name)
-    return _in_tracks(table, range(tracks), length) if tracks > 1 else table
+    return table.split(PART, range(tracks), length) if tracks > 1 else table
 
 
 def from_xarray(data: Any, name: str) -> Table:
@@ -145,16 +139,11 @@ def from_xarray(data: Any, name: str) -> Table:
         if headings.means(str(dim), _STATE_DIMENSION) or set(labels) <= set("xyz"):
             for key in [key for key in data.data_vars if dim in data[key].dims]:
                 stem = f"{key} " if len(data.data_vars) > 1 or labels[0].isdecimal() else ""
-                split = {
-                    (stem + n).strip(): data[key].isel({dim: k}, drop=True)
-                    for k, n in enumerate(labels)
-                }
-                data = data.drop_vars(key).assign(split)
+                states = data[key].assign_coords({dim: [(stem + n).strip() for n in labels]})
+                data = data.drop_vars(key).assign(states.to_dataset(dim).data_vars)
             data = data.drop_dims(dim, errors="ignore")
     across = [dim for dim in data.sizes if dim != along]
-    frame = data.to_dataframe([*across, along])
-    ids = frame.index[:: sizes[along]].droplevel(along) if across else []
-    frame = frame.reset_index(across, drop=True) if across else frame
+    frame = data.to_dataframe([*across, along]).droplevel(across)
     table = from_frame(frame if along in data.coords else frame.reset_index(drop=True), name)
-    names = [":".join(map(str, key)) if across[1:] else key for key in ids]
-    return _in_tracks(table, names, sizes[along]) if across else table
+    ids = map(":".join, product(*(map(str, data[dim].values) for dim in across)))
+    return table.split(PART, ids, sizes[along]) if across else table

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from sdeid.data.reading import repeats
+from sdeid.data.reading import limits, repeats
 from sdeid.data.reading.ordering import Rows, lengths_of
 from sdeid.data.reading.roles import Roles
 from sdeid.data.reading.rounding import even_clock, usual_step
 from sdeid.data.reading.stamps import Stamps
-from sdeid.data.reading.table import Table, counted
+from sdeid.data.reading.table import Table
 from sdeid.errors import SdeidError, require_positive
 
 _LONGEST_HOLIDAY = 7  # days from one working day to the next
@@ -48,6 +48,7 @@ def set_times(rows: Rows, roles: Roles, dt: float | None, table: Table) -> float
     else:
         table.notes.insert(0, f"Time: {stamps}{f', in {stamps.unit}' if stamps.unit else ''}.")
     repeats.separate(rows, roles, table)
+    limits.require_steps(rows.first, table.name)
     moves = (np.diff(rows.times)[~rows.first[1:]] > 0).any()
     may_be_rounded = moves and not stamps.is_counter and not stamps.is_calendar
     may_be_rounded = may_be_rounded and not repeats.are_close(rows, roles, table)
@@ -57,45 +58,38 @@ def set_times(rows: Rows, roles: Roles, dt: float | None, table: Table) -> float
         rows.times = even[0]
     if dt is None or stamps.is_counter:
         repeats.keep_as_measurements(rows, roles, table)
-    return stamps.origin if dt is None else _apply(dt, rows, stamps, table.notes)
+    return stamps.origin if dt is None else _apply(dt, rows, stamps, table)
 
 
-def _apply(dt: float, rows: Rows, stamps: Stamps, notes: list[str]) -> float:
+def _apply(dt: float, rows: Rows, stamps: Stamps, table: Table) -> float:
     """Make each usual step one dt, and return the origin in that unit.
 
     A gap keeps its multiple of dt, or else ends the track.
     """
     steps, inside = np.diff(rows.times), ~rows.first[1:]
-    if not (steps[inside] > 0).any():
-        steps, usual = np.ones(len(steps)), 1.0
-    else:
-        usual = usual_step(steps[inside])
-    if stamps.is_counter and inside.any():
-        usual = float(steps[inside].min())
-        if usual != 1:
-            notes.append(f"Took {usual:g} counts of {stamps} for one dt.")
+    steps = steps if steps[inside].any() else np.ones(len(steps))
+    usual = float(steps[inside].min()) if stamps.is_counter else usual_step(steps[inside])
+    if stamps.is_counter and usual != 1:
+        table.notes.append(f"Took {usual:g} counts of {stamps} for one dt.")
     ratios = steps / usual
     multiples = ratios.round().clip(min=1)
     is_whole = np.abs(ratios - multiples) < 0.15
     if stamps.skips_weekends:
         is_single, is_whole = steps < _LONGEST_HOLIDAY + 0.5, np.zeros_like(inside)
-        notes.append("Weekends and holidays count as no time.")
+        table.notes.append("Weekends and holidays count as no time.")
     elif (steps[inside] == 0).any():  # how many rows a gap in such stamps hides is unknown
         is_single, is_whole = ratios < 1.5, np.zeros_like(inside)
     elif is_whole[inside].sum() >= 0.7 * inside.sum():
         is_single = ratios < 1.5
     else:
         is_single, is_whole = ratios < _PAUSE, np.zeros_like(inside)
-        notes.append(f"The steps of {stamps} are uneven, and dt overrides them.")
-    if kept := (inside & ~is_single & is_whole).sum():
-        notes.append(f"Kept {counted(kept, 'gap')} in {stamps} as multiples of dt.")
+        table.notes.append(f"The steps of {stamps} are uneven, and dt overrides them.")
+    table.note(f"Kept {{}} in {stamps} as multiples of dt.", inside & ~is_single & is_whole, "gap")
     cuts = inside & ~is_single & ~is_whole
-    if cuts.any():
-        notes.append(f"Cut the tracks at {counted(cuts.sum(), 'pause')} in {stamps}.")
+    table.note(f"Cut the tracks at {{}} in {stamps}.", cuts, "pause")
     ticks = np.r_[0, np.where(is_single, 1, multiples).cumsum()]
     starts, lengths = lengths_of(rows.first)
-    rows.times = dt * (
-        ticks + ((rows.times[starts] / usual).round() - ticks[starts]).repeat(lengths)
-    )
+    offsets = (rows.times[starts] / usual).round() - ticks[starts]
+    rows.times = dt * (ticks + offsets.repeat(lengths))
     rows.first[1:] |= cuts
     return 0.0 if stamps.skips_weekends else stamps.origin * dt / usual

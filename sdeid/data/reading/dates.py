@@ -47,9 +47,8 @@ def is_compact_date(values: pd.Series) -> bool:
 
 
 def _compact(numbers: pd.Series) -> pd.Series:
-    return pd.to_datetime(
-        numbers.round().astype("Int64").astype("str"), errors="coerce", format="%Y%m%d"
-    )
+    digits = numbers.round().astype("Int64").astype("str")
+    return pd.to_datetime(digits, errors="coerce", format="%Y%m%d")
 
 
 def _fields(text: pd.Series, pattern: str) -> pd.DataFrame:
@@ -71,9 +70,7 @@ def to_dates(column: Column, table: Table) -> pd.Series:
         form = "mixed" if _mostly(text, f".*({_MONTH}|[AP]M)") else "ISO8601"
         is_zoned = _mostly(text, r".*:.*(Z|UTC|GMT|[-+]\d\d:?\d*)$")
         if _mostly(text, r".*:\d\d,|.* (UTC|GMT)$"):
-            text = text.str.replace(r"(:\d\d),", r"\1.", regex=True).str.replace(
-                " UTC| GMT", "Z", regex=True
-            )
+            text = text.replace({r"(:\d\d),": r"\1.", " UTC| GMT": "Z"}, regex=True)
         dates = pd.to_datetime(text, format=form, errors="coerce", utc=True, cache=False)
         dates = dates if is_zoned else dates.dt.tz_localize(None)
     table.refuse(dates.isna() & text.notna(), column, _UNREADABLE)

@@ -1,6 +1,7 @@
 """Make a long table of one with a track a column, a track a row, or a clock for each channel."""
 
 import re
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -54,30 +55,22 @@ def _stack_columns(table: Table, options: Options) -> None:
         time, is_counter = find_time(table, free, False, options.dt is not None)
     values = _values(table, options, time + clocks)
     tracks = list(values.columns.to_numpy())
-    rows = np.tile(values.index, len(tracks))
-    stamps = [table[column].loc[rows].array for column in time]
+    long = table.frame[time + table.having(LINE, BLOCK)].loc[np.tile(values.index, len(tracks))]
     if clocks:
-        own = [clocks[column.number // clocks[1].number] for column in tracks]
-        stamps = [pd.concat(map(table.__getitem__, own)).array]
-    names = ["frame" if is_counter else column.heading or "time" for column in time or clocks[:1]]
-    long = labelled(
-        pd.DataFrame(dict(enumerate([*stamps, values.to_numpy().T.ravel()]))), [*names, ""]
-    )
+        own = [table[clocks[column.number // clocks[1].number]] for column in tracks]
+        long.insert(0, clocks[0], pd.concat(own).array)  # type: ignore[arg-type]
     ids = [column.heading or str(column.number) for column in tracks]
     ids = ids if len(set(ids)) == len(ids) else [str(column.number) for column in tracks]
-    long[PART] = pd.Categorical(ids).repeat(len(values))
-    table.frame = long.join(table.frame[table.having(LINE, BLOCK)].loc[rows].reset_index(drop=True))
+    names = ["frame" if is_counter else column.heading or "time" for column in time or clocks[:1]]
+    _lengthen(table, long, names, values.to_numpy().T, ids)
 
 
 def _stack_rows(table: Table, options: Options) -> None:
     first, labels = table.columns[0], table.select("track", options.columns.track)
     is_numbered = cells.is_numeric(table[first]) and (table[first].diff()[1:] == 1).all()
     is_label = headings.means(first.heading, f"{headings.INDEX}|{headings.TRACK}")
-    if (
-        (is_numbered and len(table.frame) > 3)
-        or is_label
-        or not cells.holds_quantities(table[first])
-    ):
+    is_label = is_label or not cells.holds_quantities(table[first])
+    if is_label or (is_numbered and len(table.frame) > 3):
         labels = labels or [first]
         table.notes.append(f"Took {listed(labels)} for the tracks' ids.")
     values, times = _values(table, options, labels), None
@@ -87,18 +80,22 @@ def _stack_rows(table: Table, options: Options) -> None:
     elif len(values) > 1 and len(names) >= 20 and rises(values.iloc[0], share=0.999):
         times, values = values.iloc[0], values[1:]
         table.notes.append(f"Took {table.place(0)} for the times.")
-    stacked = {"": values.to_numpy().ravel()}
+    rows, clock = values.index, []
+    long = table.frame[table.having(LINE)].loc[rows.repeat(len(names))]
     if times is not None:
-        heading = "frame" if (np.diff(times) == 1).all() else "t"
-        stacked = {heading: np.tile(times, len(values))} | stacked
-    long, rows = labelled(pd.DataFrame(stacked), list(stacked)), values.index
+        long.insert(0, "time", np.tile(times, len(values)))
+        clock = ["frame" if (np.diff(times) == 1).all() else "t"]
     ids = table.labels(labels, rows) if labels else rows.astype(str)
     if ids.duplicated().any():
         ids = ids + ":" + rows.astype(str).to_numpy()
-    long[PART] = pd.Categorical(ids).repeat(len(names))
-    for column in table.having(LINE):
-        long[column] = table[column].loc[rows].to_numpy().repeat(len(names))
-    table.frame = long
+    _lengthen(table, long, clock, values.to_numpy(), ids)
+
+
+def _lengthen(table: Table, long: pd.DataFrame, clock: list[str], tracks: Any, ids: Any) -> None:
+    """`long` holds the columns of the clock, and then each row's place in the file."""
+    long.insert(len(clock), "state", tracks.ravel())
+    table.frame = labelled(long, [*clock, ""])
+    table.split(PART, ids, tracks.shape[1])
 
 
 def _channel_clocks(table: Table) -> list[Column]:

@@ -1,5 +1,7 @@
 """How little and how much may be read."""
 
+import numpy as np
+
 from sdeid.errors import SdeidError
 
 MIN_STEPS = 20
@@ -9,7 +11,7 @@ MAX_FILES = 100_000
 MAX_ROWS = 50_000_000
 MAX_COLUMNS = 100_000
 MAX_CELLS = 500_000_000
-MAX_LINE = 4_000_000  # bytes
+MAX_LINE = 4_000_000  # characters
 
 
 def require_at_most(count: int, limit: int, what: str, name: str) -> None:
@@ -21,6 +23,14 @@ def require_shape(rows: int, columns: int, name: str) -> None:
     require_at_most(rows, MAX_ROWS, "rows", name)
     require_at_most(columns, MAX_COLUMNS, "columns", name)
     require_at_most(rows * columns, MAX_CELLS, "cells", name)
+
+
+def require_steps(first: np.ndarray, name: str) -> None:
+    if (steps := np.count_nonzero(~first)) < MIN_STEPS:
+        raise SdeidError(
+            f"Too few points: {name} has {steps} steps in {first.sum():,} track(s), and a fit "
+            f"needs at least {MIN_STEPS}. Give more rows, or check layout= and columns.track=."
+        )
 
 
 def require_unpacked(size: int, name: str) -> None:

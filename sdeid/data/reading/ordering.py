@@ -6,7 +6,7 @@ import numpy as np
 
 from sdeid.data.reading import headings
 from sdeid.data.reading.roles import Roles
-from sdeid.data.reading.table import BLOCK, FILE, PART, Table, counted
+from sdeid.data.reading.table import BLOCK, FILE, PART, Table
 from sdeid.errors import SdeidError
 
 
@@ -47,23 +47,25 @@ def arrange(table: Table, roles: Roles) -> Rows:
         index = np.lexsort(keys)
     first, has_track = index == index[0], np.ones(len(index), bool)
     for key in keys:
-        first |= changes(key[index])
-        has_track &= key[index] >= 0
+        first |= changes(key := key[index])
+        has_track &= key >= 0
     if roles.stamps:
         rows = Rows(index, first, roles.stamps.values[index])
     else:
         starts, lengths = lengths_of(first)
         rows = Rows(index, first, np.arange(len(index), dtype=float) - starts.repeat(lengths))
-        if table.having(BLOCK) and (cuts := changes(table.codes(BLOCK)[index]) & ~first).any():
+        if table.having(BLOCK):
+            cuts = changes(table.codes(BLOCK)[index]) & ~first
             rows.first |= cuts
-            table.notes.append(
-                f"Cut the track at {counted(cuts.sum(), 'blank line')}, first above "
-                f"{table.place(index[np.argmax(cuts)])}. Write NaN for a missing value."
+            where = f"first above {table.place(index[np.argmax(cuts)])}"
+            table.note(
+                f"Cut the track at {{}}, {where}. Write NaN for a missing value.",
+                cuts,
+                "blank line",
             )
     has_time = ~np.isnan(rows.times)
-    for lacking, absent in (("track", ~has_track & has_time), ("time", ~has_time)):
-        if absent.any():
-            table.notes.append(f"Dropped {counted(absent.sum(), 'row')} with no {lacking}.")
+    table.note("Dropped {} with no track.", ~has_track & has_time)
+    table.note("Dropped {} with no time.", ~has_time)
     rows.keep(has_track & has_time)
     if roles.stamps:
         _sort(rows, roles, table)
@@ -102,9 +104,7 @@ def _sort(rows: Rows, roles: Roles, table: Table) -> None:
                 "Name the column that tells the tracks apart with columns.track=."
             )
         rows.first[1:] |= against
-        table.notes.append(
-            f"Began a track where the time restarts, {counted(against.sum(), 'time')}."
-        )
+        table.note("Began a track where the time restarts, {}.", against, "time")
         if not is_backwards:
             return
         order = _by_time(rows, is_backwards)
@@ -156,8 +156,6 @@ def sort_tracks(rows: Rows, variables: list[np.ndarray]) -> None:
         keys += [np.add.reduceat(weights * values, starts) for values in contents]
     order = np.lexsort(keys[::-1])
     lengths = lengths[order]
-    order = (starts[order] - lengths.cumsum() + lengths).repeat(lengths) + np.arange(
-        len(rows.index)
-    )
-    rows.reorder(order)
+    shifts = starts[order] - (lengths.cumsum() - lengths)
+    rows.reorder(order := shifts.repeat(lengths) + np.arange(len(rows.index)))
     rows.first = rows.first[order]

@@ -1,5 +1,6 @@
 """From a source to a Recording: open, assign roles, order, time, and drop what cannot be used."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,17 +11,7 @@ import torch
 from sdeid.data.reading import cells, clock, headings, layouts, limits, sources, states
 from sdeid.data.reading.ordering import Rows, arrange, changes, sort_tracks
 from sdeid.data.reading.roles import Roles, assign
-from sdeid.data.reading.table import (
-    FILE,
-    PART,
-    Columns,
-    Options,
-    Table,
-    as_option,
-    counted,
-    listed,
-    no_rows,
-)
+from sdeid.data.reading.table import FILE, PART, Column, Columns, Options, Table, counted, listed
 from sdeid.data.recording import Recording
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError
@@ -50,12 +41,12 @@ def read(
             raise SdeidError(f"In {table.name}, {column} has no values. Choose another column.")
     states.offer_metres(roles, table, options.metres)
     rows = arrange(table, roles)
-    _require_steps(rows, table)
+    limits.require_steps(rows.first, table.name)
     origin = clock.set_times(rows, roles, options.dt, table)
     states.settle_constants(rows, roles, table)
     states.find_errors(columns.error, roles, table)
     _drop_unusable(rows, roles, table)
-    _require_steps(rows, table)
+    limits.require_steps(rows.first, table.name)
     states.question(rows, roles, table)
     return _record(rows, roles, table, options, origin)
 
@@ -63,8 +54,6 @@ def read(
 def _open(source: Any, options: Options) -> tuple[Table, Roles]:
     tables = sources.open_tables(source, options)
     for table in tables:
-        if table.frame.empty:
-            raise no_rows(table.name)
         if options.layout in ("columns", "rows"):
             layouts.stack(table, options)
         elif options.columns.time is None:
@@ -78,37 +67,19 @@ def _open(source: Any, options: Options) -> tuple[Table, Roles]:
     return table, assign(table, replace(options, columns=Columns(time, state.number, [])))
 
 
-def _require_steps(rows: Rows, table: Table) -> None:
-    steps = np.count_nonzero(~rows.first)
-    if steps < limits.MIN_STEPS:
-        raise SdeidError(
-            f"Too few points: {table.name} has {counted(steps, 'step')} in "
-            f"{counted(rows.first.sum(), 'track')}, and a fit needs at least {limits.MIN_STEPS}. "
-            "Give more rows, or check layout= and columns.track=."
-        )
-
-
 def _drop_unusable(rows: Rows, roles: Roles, table: Table) -> None:
     absent = np.stack([table[column].isna() for column in roles.states]).sum(0, np.int8)[rows.index]
     empty = absent == len(roles.states)
-    if empty.any():
-        table.notes.append(
-            f"Dropped {counted(empty.sum(), 'row')} with no state; the steps across them keep "
-            "their true length."
-        )
-        rows.keep(~empty)
-    if partial := np.count_nonzero(absent[~empty]):
-        table.notes.append(f"Kept {counted(partial, 'row')} with some states missing.")
+    table.note("Dropped {} with no state; the steps across them keep their true length.", empty)
+    table.note("Kept {} with some states missing.", absent[~empty])
+    rows.keep(~empty)
     alone = rows.first & np.roll(rows.first, -1)
-    if alone.any():
-        table.notes.append(f"Dropped {counted(alone.sum(), 'track')} of a single row.")
-        rows.keep(~alone)
+    table.note("Dropped {} of a single row.", alone, "track")
+    rows.keep(~alone)
     for column in roles.inputs:
-        if len(missing := rows.index[table[column].isna().to_numpy()[rows.index]]):
-            raise SdeidError(
-                f"The input in {column} is missing at {table.place(missing.min())}. "
-                f"Fill it in, or leave it out: columns.state={as_option(roles.states)}."
-            )
+        is_missing = table[column].isna() & table.frame.index.isin(rows.index)
+        remedy = "Fill it in, or name the states without it in columns.state=[...]."
+        table.refuse(is_missing, column, f"is an input that is missing. {remedy}")
 
 
 def _ids(heads: np.ndarray, roles: Roles, table: Table) -> pd.Series:
@@ -143,36 +114,29 @@ def _summary(rows: Rows, roles: Roles, table: Table, is_long: bool) -> list[str]
     return lines + notes
 
 
-def _errors(rows: Rows, roles: Roles, table: Table) -> torch.Tensor:
-    errors = np.zeros((len(roles.states), len(rows.index)))
-    for state, column in roles.errors.items():
-        errors[roles.states.index(state)] = (
-            table[column].where(table[state].notna(), 0).iloc[rows.index]
-        )
-    return torch.from_numpy(errors)
+def _gathered(columns: Sequence[Column | None], rows: Rows, table: Table) -> torch.Tensor:
+    """(columns, rows), with zeros for None."""
+    values = np.zeros((len(columns), len(rows.index)))
+    for row, column in zip(values, columns, strict=True):
+        if column:
+            table[column].to_numpy(float).take(rows.index, out=row, mode="clip")
+    return torch.from_numpy(values)
 
 
 def _record(rows: Rows, roles: Roles, table: Table, options: Options, origin: float) -> Recording:
     variables, count = roles.states + roles.inputs, len(roles.states)
-    contents = [table[column].to_numpy() for column in variables]
     if rows.first[1:].any():
-        sort_tracks(rows, contents)
-    values = np.empty((len(variables), len(rows.index)))
-    for row, content in zip(values, contents, strict=True):
-        row[:] = content[rows.index]
+        sort_tracks(rows, [table[column].to_numpy() for column in variables])
     heads, earliest = rows.index[rows.first], float(rows.times.min())
-    times, positions, inputs, first = map(
-        torch.from_numpy, (rows.times - earliest, values[:count], values[count:], rows.first)
-    )
-    ids = _ids(heads, roles, table)
+    ids, errors = _ids(heads, roles, table), [roles.errors.get(state) for state in roles.states]
     tracks = Tracks(
-        times,
-        positions,
-        inputs,
-        first,
+        torch.from_numpy(rows.times - earliest),
+        _gathered(roles.states, rows, table),
+        _gathered(roles.inputs, rows, table),
+        torch.from_numpy(rows.first),
         ids.to_numpy(object),
         origin + earliest,
-        errors=_errors(rows, roles, table) if roles.errors else None,
+        errors=_gathered(errors, rows, table).nan_to_num_().clamp_min_(0) if roles.errors else None,
         source_rows=torch.from_numpy(rows.index.astype(np.int32)),
         source_length=len(table.frame),
     )

@@ -21,7 +21,7 @@ def separate(rows: Rows, roles: Roles, table: Table) -> None:
     points = table.frame[roles.states].to_numpy()[rows.index]
     here, beside = points[repeats], points[repeats - 1]
     if ((here == beside) | np.isnan(here)).all():
-        table.notes.append(f"Dropped {counted(len(repeats), 'row')} repeating the one before.")
+        table.note("Dropped {} repeating the one before.", repeats)
         rows.keep(~np.isin(np.arange(len(points)), repeats))
         return
     # Different objects lie further apart than one moves from stamp to stamp.

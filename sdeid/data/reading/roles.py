@@ -7,7 +7,7 @@ import pandas as pd
 
 from sdeid.data.reading import cells, dates, headings
 from sdeid.data.reading.stamps import Stamps, find_time, has_fractions, read_stamps, rises
-from sdeid.data.reading.table import FILE, PART, Column, Options, Table, as_option, counted
+from sdeid.data.reading.table import FILE, PART, Column, Options, Table, as_option
 from sdeid.errors import SdeidError
 
 _MAX_UNNAMED_STATES = 6  # more columns than this are as likely to be tracks
@@ -120,10 +120,9 @@ def _exported_states(candidates: list[Column], table: Table) -> list[Column]:
 def _hide_outliers(states: list[Column], table: Table) -> None:
     """Movebank keeps the fixes that were marked as outliers, with visible = false."""
     for column in [column for column in table.columns if column.heading == "visible"]:
-        if (is_hidden := table[column].isin([0, "false", "False", "FALSE"])).any():
-            for state in states:
-                table.frame[state] = table[state].mask(is_hidden)
-            table.notes.append(f"Emptied {counted(is_hidden.sum(), 'row')} marked as not visible.")
+        is_hidden = table[column].isin([0, "false", "False", "FALSE"])
+        table.frame[states] = table.frame[states].mask(is_hidden, axis=0)
+        table.note("Emptied {} marked as not visible.", is_hidden)
 
 
 def _unnamed_track(

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from sdeid.data.reading import arrays, limits
-from sdeid.data.reading.table import FILE, Options, Table, no_rows
+from sdeid.data.reading.table import FILE, PART, Options, Table, no_rows
 from sdeid.data.reading.text import read_text
 from sdeid.errors import SdeidError
 
@@ -26,9 +26,8 @@ _UNPACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.op
 def open_tables(source: Any, options: Options) -> list[Table]:
     items = list(source) if isinstance(source, list | tuple) and source else [source]
     if all(isinstance(item, str | os.PathLike) for item in items):
-        return _open_files(
-            list(dict.fromkeys(p for i in items for p in matching_files(i))), options
-        )
+        paths = [path for item in items for path in matching_files(item)]
+        return _open_files(list(dict.fromkeys(paths)), options)
     if all(isinstance(item, pd.DataFrame | pd.Series) for item in items):
         names = [f"frame {k}" for k in range(len(items))] if items[1:] else [_IN_MEMORY]
         return list(map(arrays.from_frame, items, names))
@@ -52,9 +51,7 @@ def matching_files(pattern: str | os.PathLike[str]) -> list[Path]:
     if not paths:
         raise SdeidError(f"No file matches '{pattern}'. Check data= and the current folder.")
     limits.require_at_most(len(paths), limits.MAX_FILES, "files", path.name)
-    limits.require_at_most(
-        sum(p.stat().st_size for p in paths), limits.MAX_BYTES, "bytes", path.name
-    )
+    limits.require_at_most(sum(map(os.path.getsize, paths)), limits.MAX_BYTES, "bytes", path.name)
     return paths
 
 
@@ -68,15 +65,12 @@ def _open_files(paths: list[Path], options: Options) -> list[Table]:
             opened = _open_file(path, name, options)
         except SdeidError:
             raise
-        except MemoryError:
-            raise SdeidError(f"{name} is damaged, or too large to hold. Give a part.") from None
         except ImportError as error:
             remedy = "Install it with pip install 'sdeid[hdf]'"
             raise SdeidError(f"Reading {name} needs {error.name or 'h5py'}. {remedy}.") from None
         except Exception as error:  # each format's library has exceptions of its own
-            cause = getattr(error, "strerror", None) or (
-                "it is damaged, or holds Python objects, which are never loaded"
-            )
+            guess = "it is damaged, too large, or holds Python objects, which are never loaded"
+            cause = getattr(error, "strerror", None) or guess
             raise SdeidError(f"Cannot read {name}: {cause}. Check it, or save it again.") from error
         tables += opened
         rows += sum(len(table.frame) for table in opened)
@@ -142,11 +136,14 @@ def _open_workbook(path: Path, name: str, options: Options) -> Table:
 def _open_parquet(path: Path, name: str) -> Table:
     import pyarrow.parquet
 
-    about = pyarrow.parquet.read_metadata(path)
+    file = pyarrow.parquet.ParquetFile(
+        path
+    )  # pandas' own reader takes longer to import than to read
+    about = file.metadata
     limits.require_shape(about.num_rows, about.num_columns, name)
     groups = map(about.row_group, range(about.num_row_groups))
     limits.require_unpacked(sum(group.total_byte_size for group in groups), name)
-    return arrays.from_frame(pd.read_parquet(path), name)
+    return arrays.from_frame(file.read().to_pandas(), name)
 
 
 def _variables(path: Path, name: str) -> dict[str, Any]:
@@ -191,8 +188,9 @@ def concatenate(tables: list[Table]) -> Table:
         frames.append(table.frame.rename(columns=dict(zip(own, labels, strict=True))))
     frame = pd.concat(frames, ignore_index=True)
     frame = frame.astype(dict.fromkeys(frame.select_dtypes(["object", "str"]), "str"))
-    names = pd.Categorical([table.name for table in tables])
-    frame = frame.join(pd.DataFrame({FILE: names.repeat(list(map(len, frames)))}))
+    if PART in frame:
+        frame[PART] = frame[PART].astype("category")
     notes = [f"Read {len(tables):,} tables; no track runs from one into the next."]
     notes += list(dict.fromkeys(note for table in tables for note in table.notes))[:8]
-    return Table(f"{first.name} and the rest", frame, notes, first.periods)
+    whole = Table(f"{first.name} and the rest", frame, notes, first.periods)
+    return whole.split(FILE, [table.name for table in tables], list(map(len, frames)))

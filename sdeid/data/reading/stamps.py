@@ -41,11 +41,8 @@ def find_time(
     counters = [column for column in free if headings.means(column.heading, headings.COUNTER)]
     rising = [column for column in free if free[1:] and rises(table[column])]
     for column in rising:
-        steps, is_index = (
-            table[column].head(_LOOKED_AT).diff(),
-            headings.means(column.heading, headings.INDEX),
-        )
-        if is_index:
+        steps = table[column].head(_LOOKED_AT).diff()
+        if is_index := headings.means(column.heading, headings.INDEX):
             is_time = has_fractions(table[column])
         else:
             # Uneven steps may be those of a state that only grows, the more so if dt is given.

@@ -93,19 +93,20 @@ def question(rows: Rows, roles: Roles, table: Table) -> None:
 
 
 def offer_metres(roles: Roles, table: Table, is_wanted: bool) -> None:
-    """Longitude and latitude, projected so that distances from their centre are true."""
-    found = [
-        [column for column in roles.states if headings.means(column.heading, pattern)][:1]
+    pair = [
+        next((column for column in roles.states if headings.means(column.heading, pattern)), None)
         for pattern in (headings.LONGITUDE, headings.LATITUDE)
     ]
-    if not all(found):
-        if is_wanted:
-            raise SdeidError("metres=true needs states headed longitude and latitude. Rename them.")
-        return
-    pair = [found[0][0], found[1][0]]
-    if not is_wanted:
+    if pair[0] and pair[1] and is_wanted:
+        _project([pair[0], pair[1]], roles, table)
+    elif all(pair):
         table.notes.append("The positions are in degrees; metres=true projects them to metres.")
-        return
+    elif is_wanted:
+        raise SdeidError("metres=true needs states headed longitude and latitude. Rename them.")
+
+
+def _project(pair: list[Column], roles: Roles, table: Table) -> None:
+    """So that distances from the positions' centre are true."""
     for column, limit in zip(pair, (360, 90), strict=True):
         table.refuse(table[column].abs() > limit, column, "is not in degrees. Leave out metres=.")
     longitude, latitude = (np.radians(table[column].to_numpy()) for column in pair)

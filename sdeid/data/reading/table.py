@@ -1,7 +1,5 @@
 """What the user says of a source, and the form that every source takes once it is open."""
 
-import functools
-import numbers
 import zoneinfo
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,6 +77,10 @@ class Table:
     notes: list[str] = field(default_factory=list)
     periods: dict[str, float] = field(default_factory=dict)  # by heading
 
+    def __post_init__(self) -> None:
+        if self.frame.empty:
+            raise no_rows(self.name)
+
     def __getitem__(self, column: Column) -> pd.Series:
         return self.frame[column]
 
@@ -101,12 +103,24 @@ class Table:
 
     def codes(self, column: Column) -> np.ndarray:
         """A number for each distinct label in a column, and -1 where it is missing."""
-        return pd.factorize(self[column])[0]
+        values = self[column]
+        return values.cat.codes.to_numpy() if column in (FILE, PART) else values.factorize()[0]
+
+    def note(self, text: str, is_counted: Any, noun: str = "row") -> None:
+        """Note how many are marked, if any are, in the place of {}."""
+        if count := np.count_nonzero(is_counted):
+            self.notes.append(text.replace("{}", counted(count, noun), 1))
+
+    def split(self, column: Column, names: Any, lengths: Any) -> "Table":
+        """Mark so many rows after each other with each name."""
+        codes, labels = pd.factorize(np.array(list(map(str, names)), object))
+        self.frame[column] = pd.Categorical.from_codes(codes, labels).repeat(lengths)
+        return self
 
     def labels(self, columns: list[Column], rows: Any) -> pd.Series:
         """What the columns together say in those rows, as text."""
-        texts = (cells.as_text(self[column].iloc[rows]) for column in columns)
-        return functools.reduce(lambda left, right: left + ":" + right, texts)
+        first, *others = (cells.as_text(self[column].iloc[rows]) for column in columns)
+        return first.str.cat(others, sep=":") if others else first
 
     def numbers(self, column: Column) -> np.ndarray:
         """A column that must hold finite numbers, with NaN where they are missing."""
@@ -125,29 +139,29 @@ class Table:
 
     def select(self, option: str, keys: Any) -> list[Column]:
         """The columns that the value of `columns.<option>` names."""
-        if np.iterable(keys) and not isinstance(keys, str):
-            return [self._find(option, key) for key in keys if key is not None]
-        return [] if keys is None else [self._find(option, keys)]
+        keys = keys if pd.api.types.is_list_like(keys) else [keys]
+        return [self._find(option, key) for key in keys if key is not None]
 
     def _find(self, option: str, key: Any) -> Column:
         columns = self.columns
-        if isinstance(key, numbers.Integral) and 0 <= int(key) < len(columns):
-            return columns[int(key)]
         for spell in (str.strip, lambda name: name.split("(")[0].strip().replace(" ", "_").lower()):
-            found = [c for c in columns if c.heading and spell(c.heading) == spell(str(key))]
+            found = [
+                c for c in columns if isinstance(key, str) and spell(c.heading) == spell(key) != ""
+            ]
             if found and all(self[other].equals(self[found[0]]) for other in found[1:]):
                 return found[0]
             if found:
                 choices = " or ".join(str(column.number) for column in found)
                 raise SdeidError(f"Several columns are '{key}'. Set columns.{option} to {choices}.")
-        if isinstance(key, str) and key.isdecimal():
-            return self._find(option, int(key))
+        if str(key).isdecimal() and int(key) < len(columns):
+            return columns[int(key)]
         names = [column.heading or str(column.number) for column in columns[:40]]
         raise unknown(f"column in columns.{option}:", key, names)
 
 
 def labelled(frame: pd.DataFrame, headings: list[str]) -> pd.DataFrame:
     labels: list[Any] = [Column(k, heading) for k, heading in enumerate(headings)]
+    labels += list(frame.columns[len(labels) :])
     return frame.set_axis(labels, axis=1).reset_index(drop=True)
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import chain, compress, islice, zip_longest
 from typing import IO, Any
 
-import chardet
 import numpy as np
 import pandas as pd
 
@@ -20,7 +19,7 @@ from sdeid.errors import SdeidError
 # A table has too few letters to tell all code pages apart: the µ of Windows would pass for Thai.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 # Spreadsheets write #N/A and #DIV/0! in cells, and sep=; on the first line.
-_COMMENT = re.compile(rf'[ \t]*"?(?:(?!{header.SPREADSHEET_ERROR}|#N/A)#|%|//|sep=|@\s|@TYPE|```)+')
+_COMMENT = re.compile(rf'[ \t]*"?(?:(?!{header.SPREADSHEET_ERROR}|#N/A)#|%|//|sep=|@\s|@TYPE)+')
 _SEPARATORS = ";\t|, "  # a space stands for any run of spaces and tabs
 _SPACED_CELL = re.compile(r'"[^"]*"|(?i:date time\b)|[^\s(\[]\S* [(\[].*?[)\]]|\S+')
 _SPACE_IN_STAMP = re.compile(r"(?<=\d\d[-/.]\d\d) (?=\d\d?:\d\d)|(?<=[-/.]\d{4}) (?=\d\d?:\d\d)")
@@ -44,53 +43,26 @@ def read_text(stream: IO[bytes], name: str, options: Options) -> Table:
     blocks = _blocks(stream, name, options.skiprows)
     lines = next(blocks, "").split("\n")
     head = _study(lines, name, options)
-    first_line, is_ragged = options.skiprows + len(head.above) + 1, options.layout == "rows"
-    content, numbers, blanks = _rows(chain(["\n".join(lines[len(head.above) :])], blocks), head)
-    numbers, blanks = numbers + first_line, blanks + first_line
-    width, expected = max(map(len, [head.names, *head.body])), len(head.names or head.body[0])
-    if is_ragged:
-        sep = None if head.sep == " " else head.sep.encode()
-        width = expected = max(len(line.split(sep)) for line in content.getvalue().split(b"\n"))
-    limits.require_shape(len(numbers), width, name)
-    chunks = []
-    try:
-        for chunk, is_short in _parse(content, head, width, is_ragged):
-            is_uneven = chunk.iloc[:, expected:].notna().any(axis=1) | is_short
-            if not isinstance(chunk.index, pd.RangeIndex):  # pandas makes an index of spare cells
-                raise _uneven(first_line, name)
-            if is_uneven.any():
-                raise _uneven(numbers[is_uneven.idxmax()], name)
-            chunks.append(chunk.iloc[:, :expected])
-    except pd.errors.ParserError as error:
-        line = first_line - 1 + int([1, *re.findall(r"(?:line|row) (\d+)", str(error))][-1])
-        raise _unclosed(line + 1, name) if "EOF" in str(error) else _uneven(line, name) from None
-    content.close()
-    frame = pd.concat(chunks)
-    for column in frame.select_dtypes(["object", "str"]):
-        frame[column] = text = frame[column].astype("str")
-        # Two stray quotes would hide the rows between them in one cell.
-        row = rf"\n(?:.*{re.escape(head.sep)}){{{expected - 1}}}"
-        if len(frame) < len(numbers) and (hides := text.str.contains(row)).any():
-            raise _unclosed(numbers[hides.idxmax()], name)
-
-    places = {LINE: numbers[: len(frame)]}
-    gaps = np.searchsorted(blanks, places[LINE]) if any(blanks < numbers[-1]) else np.zeros(1)
-    if 0 < np.count_nonzero(np.diff(gaps)) < len(frame) - 1:  # not if the file is double-spaced
-        places[BLOCK] = gaps
-    frame = labelled(frame, [*head.names, *[""] * width][:expected]).join(pd.DataFrame(places))
+    first_line = options.skiprows + len(head.above) + 1
+    content, initials = _rows(chain(["\n".join(lines[len(head.above) :])], blocks), head, name)
+    is_blank = initials == ord("\n")
+    is_row = ~is_blank & (initials != ord("\r"))
+    numbers = np.arange(first_line, first_line + len(is_row), dtype=np.int32)[is_row]
+    with content:
+        frame = _parse(content, head, numbers, options.layout == "rows", name)
     notes = [f"The rows begin on line {first_line}."] if len(head.titles) > bool(head.names) else []
+    frame[LINE], gaps = numbers[: len(frame)], is_blank.cumsum(dtype=np.int32)[is_row][: len(frame)]
+    if 0 < np.count_nonzero(np.diff(gaps)) < len(frame) - 1:  # not if the file is double-spaced
+        frame[BLOCK] = gaps
     return Table(name, frame, notes, header.periods("\n".join(head.above)))
 
 
 def _blocks(stream: IO[bytes], name: str, skiprows: int) -> Iterator[str]:
-    """The text in whole lines, once it is known to be within the limits."""
-    size = lines = 0
-    while data := stream.read(limits.MAX_LINE + 1):  # a small archive may unpack to any size
-        ends = data.count(b"\n") or data.count(b"\r")
-        size, lines = size + len(data), lines + ends
-        limits.require_unpacked(size, name)
-        limits.require_shape(lines - 1, 1, name)
-        limits.require_at_most(0 if ends else len(data), limits.MAX_LINE, "bytes on a line", name)
+    """The text, in whole lines."""
+    import chardet  # late: arrays need not wait for it
+
+    while stream.read(_BLOCK):  # a small archive may unpack to any size
+        limits.require_unpacked(stream.tell(), name)
     stream.seek(0)
     encoding = chardet.detect(stream.read(1 << 14), include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
@@ -98,10 +70,9 @@ def _blocks(stream: IO[bytes], name: str, skiprows: int) -> Iterator[str]:
     stream.seek(0)
     with io.TextIOWrapper(stream, encoding, "replace") as text:
         next(islice(text, skiprows, skiprows), None)
-        while block := text.read(_BLOCK) + text.readline():
+        while block := text.read(_BLOCK) + (rest := text.readline(limits.MAX_LINE + 1)):
+            limits.require_at_most(len(rest), limits.MAX_LINE, "characters on a line", name)
             block = block.removeprefix("\ufeff").rstrip("\x1a")
-            if re.match(r".*\n'.*\n'", block):  # cells in single quotes
-                block = block.replace("'", '"')
             yield re.sub(r"(?<=\d)[ \t]+# .*", "", block) if "#" in block else block
 
 
@@ -117,9 +88,8 @@ def _study(lines: list[str], name: str, options: Options) -> _Head:
         raise no_rows(name)
     body, above = rows[start:], lines[: filled[start]]
     names = _headings(rows[:start], above, body, sep)
-    return _Head(
-        sep, options.decimal or _decimal_mark(body, sep, name), above, texts[:start], names, body
-    )
+    decimal = options.decimal or _decimal_mark(body, sep, name)
+    return _Head(sep, decimal, above, texts[:start], names, body)
 
 
 def _split(line: str, sep: str) -> Row:
@@ -179,30 +149,37 @@ def _decimal_mark(body: list[Row], sep: str, name: str) -> str:
     return mark or ","
 
 
-def _rows(blocks: Iterator[str], head: _Head) -> tuple[io.BytesIO, np.ndarray, np.ndarray]:
-    """The text with its comments emptied; the numbers of its rows' lines, and of blank ones."""
+def _rows(blocks: Iterator[str], head: _Head, name: str) -> tuple[io.BytesIO, np.ndarray]:
+    """The text for pandas, and each line's first byte. A comment becomes a carriage return."""
     # Files that were joined repeat their header, and xvg ends a set with &.
-    blank = "|".join([r"[ \t]*", "&", *map(re.escape, head.titles[-4:])])
-    idle = re.compile(rf"\n(?![-\d])(?:({blank})(?=\n|\Z)|{_COMMENT.pattern}.*)")
-    content, is_blank, line = io.BytesIO(), {}, -1
+    blank = "|".join([r"[ \t]+", "&", *map(re.escape, head.titles[-4:])])
+    content, initials, lines = io.BytesIO(), [], 0
     for block in blocks:
-        block, position = "\n" + block.removesuffix("\n"), 0
-        for found in idle.finditer(block):
-            line, position = line + block.count("\n", position, found.end()), found.end()
-            is_blank[line] = found[1] is not None
-        line += block.count("\n", position)
-        block = idle.sub("\n", block) if position else block
         block = _SPACE_IN_STAMP.sub("T", block) if head.sep == " " and ":" in block else block
-        content.write(block[1:].encode() + b"\n")
+        block = "\n" + block.removesuffix("\n") + "\n"
+        if (found := _initials(data := block.encode())).tobytes().strip(b"-0123456789"):
+            block = re.sub(rf"\n(?:{blank})(?=\n)", "\n", block)
+            found = _initials(data := re.sub(rf"\n{_COMMENT.pattern}.*", "\n\r", block).encode())
+        content.write(data[1:])
+        initials.append(found)
+        limits.require_shape(lines := lines + len(found), 1, name)
     content.seek(0)
-    numbers = np.delete(np.arange(line + 1, dtype=np.int32), list(is_blank))
-    return content, numbers, np.array(list(compress(is_blank, is_blank.values())), int)
+    return content, np.concatenate(initials)
+
+
+def _initials(data: bytes) -> np.ndarray:
+    codes = np.frombuffer(data, np.uint8)
+    return codes[1:][codes[:-1] == ord("\n")]
 
 
 def _parse(
-    content: IO[bytes], head: _Head, width: int, is_ragged: bool
-) -> Iterator[tuple[pd.DataFrame, Any]]:
-    """Chunks of rows, and which of them lack a cell. Only spaces hide which cell that is."""
+    content: io.BytesIO, head: _Head, lines: np.ndarray, is_ragged: bool, name: str
+) -> pd.DataFrame:
+    width, expected = max(map(len, [head.names, *head.body])), len(head.names or head.body[0])
+    if is_ragged:
+        sep = None if head.sep == " " else head.sep.encode()
+        width = expected = max(len(line.split(sep)) for line in content.getvalue().split(b"\n"))
+    limits.require_shape(len(lines), width, name)
     texts = [
         k
         for k, column in enumerate(zip_longest(*head.body, fillvalue=""))
@@ -210,25 +187,45 @@ def _parse(
     ]
     missing: Any = dict.fromkeys(range(width), cells.MISSING)
     missing |= {k: ["", "NA", "NaN", "nan"] for k in texts}  # a label may be "none"
+    # Only spaces hide which cell a short row lacks.
     if must_be_full := head.sep == " " and not is_ragged and width - 1 not in texts:
         missing[width - 1] = [""]
-    for chunk in pd.read_csv(
-        content,
-        sep=r"\s+" if head.sep == " " else head.sep,
-        decimal="." if head.decimal == head.sep else head.decimal,
-        names=range(width),
-        dtype=dict.fromkeys(texts, str) or None,
-        na_values=list(cells.MISSING) if is_ragged else missing,
-        keep_default_na=False,
-        skipinitialspace=True,
-        chunksize=max(1000, _CHUNK // width),
-        low_memory=False,
-    ):
-        chunk = chunk.copy()  # which joins the columns in blocks, for speed in a wide table
-        is_short = must_be_full and chunk[width - 1].isna()
-        for k in chunk.select_dtypes(exclude="number"):
-            chunk[k] = chunk[k].str.strip() if k in texts else cells.tidied(chunk[k], head.decimal)
-        yield chunk, is_short
+    chunks = []
+    try:
+        for chunk in pd.read_csv(
+            content,
+            sep=r"\s+" if head.sep == " " else head.sep,
+            decimal="." if head.decimal == head.sep else head.decimal,
+            names=range(width),
+            dtype=dict.fromkeys(texts, str) or None,
+            na_values=list(cells.MISSING) if is_ragged else missing,
+            keep_default_na=False,
+            skipinitialspace=True,
+            chunksize=max(1000, _CHUNK // width),
+            low_memory=False,
+        ):
+            chunk = chunk.copy()  # which joins the columns in blocks, for speed in a wide table
+            if not isinstance(chunk.index, pd.RangeIndex):  # pandas makes an index of spare cells
+                raise _uneven(lines[0], name)
+            is_short = must_be_full and chunk[width - 1].isna()
+            if (is_uneven := chunk.iloc[:, expected:].notna().any(axis=1) | is_short).any():
+                raise _uneven(lines[is_uneven.idxmax()], name)
+            for k in chunk.select_dtypes(exclude="number"):
+                chunk[k] = (
+                    chunk[k].str.strip() if k in texts else cells.tidied(chunk[k], head.decimal)
+                )
+            chunks.append(chunk.iloc[:, :expected])
+    except pd.errors.ParserError as error:
+        line = lines[0] - 1 + int([1, *re.findall(r"(?:line|row) (\d+)", str(error))][-1])
+        raise _unclosed(line + 1, name) if "EOF" in str(error) else _uneven(line, name) from None
+    frame = pd.concat(chunks)
+    for column in frame.select_dtypes(["object", "str"]):
+        frame[column] = text = frame[column].astype("str")
+        # Two stray quotes would hide the rows between them in one cell.
+        row = rf"\n(?:.*{re.escape(head.sep)}){{{expected - 1}}}"
+        if len(frame) < len(lines) and (hides := text.str.contains(row)).any():
+            raise _unclosed(lines[hides.idxmax()], name)
+    return labelled(frame, [*head.names, *[""] * width][:expected])
 
 
 def _uneven(line: int, name: str) -> SdeidError:
