@@ -234,6 +234,12 @@ def test_a_single_column(saved, header, mark):
         (["x,c", *(f"{x},7" for x in walk(30))], {}, r"'c' is constant.*columns.state=\[x\]"),
         (["x", *walk(30)], {"columns": Columns(state="y")}, "Choose from: x"),
         (["x,note", '0.5,"a', *(f"{x},b" for x in walk(30))], {}, "quote on line 2"),
+        (["x,n", '0.5,"a', *(f"{x},b" for x in walk(30)), '1,c"', "2,d"], {}, "quote on line 2"),
+        (
+            ["x,u", *(f"{x},{x + 1}" for x in walk(30)), "1,"],
+            {"columns": Columns(inputs="u")},
+            "'u', line 32.*missing",
+        ),
         (["#DIV/0!,0.5", *(f"{x},{-x}" for x in walk(30))], {}, "column 0, line 1"),
         ([f"{1.1**k},{x}" for k, x in enumerate(walk(30))], {}, "columns.time=0"),
         (["x y", *(f"{x} {-x}" for x in walk(30)), "1.5"], {}, "Line 32"),
@@ -315,3 +321,10 @@ def test_public_recordings(name, options, shape, starts, longest_step):
     tracks = read(PUBLIC / name, **options).tracks
     assert (tracks.states.shape, tracks.starts) == (shape, starts)
     assert longest_step is None or tracks.steps.max() == pytest.approx(longest_step)
+
+
+def test_a_glob_of_arrays_keeps_their_tracks(tmp_path):
+    np.save(tmp_path / "a.npy", walk(2, 30, 1))
+    np.save(tmp_path / "b.npy", walk(3, 30, 1, seed=1))
+    ids = sorted(read(tmp_path / "*.npy", dt=1).tracks.ids)
+    assert ids == ["a.npy:0", "a.npy:1", "b.npy:0", "b.npy:1", "b.npy:2"]

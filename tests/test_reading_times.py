@@ -86,6 +86,13 @@ def test_dt_overrides_but_gaps_remain(timed):
     assert sorted(set(steps(recording))) == [2, 6]
 
 
+def test_dt_overrides_uneven_and_repeating_stamps(timed):
+    uneven = np.random.default_rng(0).uniform(0.5, 2, 60).cumsum() + 100 * (np.arange(60) > 30)
+    for stamps in (uneven, (uneven / 4).round()):
+        recording = timed(stamps, dt=2)
+        assert (recording.tracks.starts, set(steps(recording))) == (2, {2})
+
+
 def test_a_counter_is_not_a_time(timed):
     frames = np.r_[0:20, 21:40]
     with pytest.raises(SdeidError, match="dt="):
@@ -121,7 +128,14 @@ def test_daily_dates(timed, form):
 
 
 @pytest.mark.parametrize(
-    "form", ["%Y-%m-%d %H:%M:%S.%f", "%Y-%m-%dT%H:%M:%S%z", "%m/%d/%Y %I:%M:%S %p", "%H:%M:%S"]
+    "form",
+    [
+        "%Y-%m-%d %H:%M:%S,%f UTC",
+        "%Y-%m-%d %H:%M:%S.%f",
+        "%Y-%m-%dT%H:%M:%S%z",
+        "%m/%d/%Y %I:%M:%S %p",
+        "%H:%M:%S",
+    ],
 )
 def test_times_of_day(timed, form):
     moments = pd.date_range("2024-03-04 11:59:30", periods=40, freq="2s", tz="UTC")

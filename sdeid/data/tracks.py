@@ -28,6 +28,7 @@ class Tracks:
     design: Design | None = None
     errors: Tensor | None = None  # (d, n): each value's error deviation, where the file gives it
     # Each row's 0-based place among the `source_length` rows of the table that it was read from.
+    # Several files count on, and a wide table counts its cells, track by track.
     source_rows: Tensor | None = None  # (n,), in 32 bits
     source_length: int = 0
 

@@ -106,14 +106,15 @@ class Measurements:
         if spikes:
             notes.append(f"Dropped {spikes:,} row(s) that leap far out and straight back.")
         data = cls(tracks, structure, labels, notes, undeclared)  # type: ignore[arg-type]
-        return data._without_shared_motion() if source.looks_for("shared_motion") else data
+        # A stage displaces positions, whereas a Hamiltonian's paths may share their noise.
+        if source.looks_for("shared_motion") and structure.noises and not structure.hamiltonian:
+            return data._without_shared_motion()
+        return data
 
     def _without_shared_motion(self) -> Measurements:
         names, notes, shared = self.structure.states, list(self.notes), {}
         straight = [j for j, name in enumerate(names) if name not in self.structure.angles]
-        tracks, found = without_shared_motion(
-            self.tracks, straight if self.structure.noises else []
-        )
+        tracks, found = without_shared_motion(self.tracks, straight)
         for j, (value, error, is_removed) in found.items():
             shared[names[j]] = {
                 "value": value,

@@ -43,10 +43,10 @@ def set_times(rows: Rows, roles: Roles, dt: float | None, table: Table) -> float
         rows.times *= dt
         table.notes.insert(0, f"Time: dt = {dt:.6g} a row.")
         return 0.0
-    if dt is not None:
-        table.notes.insert(0, f"Time: dt = {dt:.6g}, in the order of {stamps}.")
-    else:
-        table.notes.insert(0, f"Time: {stamps}{f', in {stamps.unit}' if stamps.unit else ''}.")
+    own = f"{stamps}, in {stamps.unit}" if stamps.unit else stamps
+    table.notes.insert(
+        0, f"Time: dt = {dt:.6g}, in the order of {stamps}." if dt else f"Time: {own}."
+    )
     repeats.separate(rows, roles, table)
     limits.require_steps(rows.first, table.name)
     moves = (np.diff(rows.times)[~rows.first[1:]] > 0).any()
@@ -73,16 +73,14 @@ def _apply(dt: float, rows: Rows, stamps: Stamps, table: Table) -> float:
         table.notes.append(f"Took {usual:g} counts of {stamps} for one dt.")
     ratios = steps / usual
     multiples = ratios.round().clip(min=1)
-    is_whole = np.abs(ratios - multiples) < 0.15
+    is_single, is_whole = ratios < 1.5, np.abs(ratios - multiples) < 0.15
     if stamps.skips_weekends:
-        is_single, is_whole = steps < _LONGEST_HOLIDAY + 0.5, np.zeros_like(inside)
+        is_single, is_whole[:] = steps < _LONGEST_HOLIDAY + 0.5, False
         table.notes.append("Weekends and holidays count as no time.")
     elif (steps[inside] == 0).any():  # how many rows a gap in such stamps hides is unknown
-        is_single, is_whole = ratios < 1.5, np.zeros_like(inside)
-    elif is_whole[inside].sum() >= 0.7 * inside.sum():
-        is_single = ratios < 1.5
-    else:
-        is_single, is_whole = ratios < _PAUSE, np.zeros_like(inside)
+        is_whole[:] = False
+    elif is_whole[inside].mean() < 0.7:
+        is_single, is_whole[:] = ratios < _PAUSE, False
         table.notes.append(f"The steps of {stamps} are uneven, and dt overrides them.")
     table.note(f"Kept {{}} in {stamps} as multiples of dt.", inside & ~is_single & is_whole, "gap")
     cuts = inside & ~is_single & ~is_whole

@@ -58,7 +58,7 @@ def _stack_columns(table: Table, options: Options) -> None:
     long = table.frame[time + table.having(LINE, BLOCK)].loc[np.tile(values.index, len(tracks))]
     if clocks:
         own = [table[clocks[column.number // clocks[1].number]] for column in tracks]
-        long.insert(0, clocks[0], pd.concat(own).array)  # type: ignore[arg-type]
+        long.insert(0, clocks[0], pd.concat(own).array)
     ids = [column.heading or str(column.number) for column in tracks]
     ids = ids if len(set(ids)) == len(ids) else [str(column.number) for column in tracks]
     names = ["frame" if is_counter else column.heading or "time" for column in time or clocks[:1]]

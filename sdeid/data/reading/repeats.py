@@ -8,6 +8,7 @@ from sdeid.data.reading.table import Table, counted
 from sdeid.errors import SdeidError
 
 _SIGNIFICANT = 3  # standard errors
+_FEW = 10  # rows, too few to compare
 
 
 def _repeats(rows: Rows) -> np.ndarray:
@@ -28,7 +29,7 @@ def separate(rows: Rows, roles: Roles, table: Table) -> None:
     starts, sizes = lengths_of(rows.first | changes(rows.times))
     earlier = points[(repeats - sizes.repeat(sizes)[repeats]).clip(0)]
     apart, moved = (np.nansum(np.abs(here - other), axis=0) for other in (beside, earlier))
-    if may_divide(roles, table) or (len(repeats) > 10 and (apart > 2 * moved).any()):
+    if may_divide(roles, table) or (len(repeats) > _FEW and (apart > 2 * moved).any()):
         place, before = table.place(rows.index[repeats[0]]), rows.first.sum()
         fewest = np.minimum.reduceat(sizes, np.flatnonzero(rows.first[starts]))
         if not roles.track or (fewest > 1).any():  # a family has one member at some time
@@ -47,16 +48,13 @@ def _repeated(roles: Roles, place: str, remedy: str) -> SdeidError:
     )
 
 
-def _changes(rows: Rows, roles: Roles, table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """The states' changes from row to row, in units of their size, and each one's step in time."""
+def _changes(rows: Rows, roles: Roles, table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The states' scaled changes from row to row; which take no time; which take the least."""
     steps = np.where(rows.first[1:], np.nan, np.diff(rows.times))
     moves = np.nan_to_num(np.diff(table.frame[roles.states].to_numpy()[rows.index], axis=0))
     moves[rows.first[1:]] = 0
-    return moves / moves.std(0).clip(np.finfo(float).tiny), steps
-
-
-def _shortest(steps: np.ndarray) -> np.ndarray:
-    return np.isclose(steps, steps[steps > 0].min(initial=np.inf), 1e-3, 0)
+    is_tick = np.isclose(steps, steps[steps > 0].min(initial=np.inf), 1e-3, 0)
+    return moves / moves.std(0).clip(np.finfo(float).tiny), steps == 0, is_tick
 
 
 def are_close(rows: Rows, roles: Roles, table: Table) -> bool:
@@ -65,11 +63,10 @@ def are_close(rows: Rows, roles: Roles, table: Table) -> bool:
     Even among random times, rounding leaves them a third of the mean square change of rows that
     are one tick apart.
     """
-    if len(_repeats(rows)) <= 10:
+    if len(_repeats(rows)) <= _FEW:
         return False
-    moves, steps = _changes(rows, roles, table)
-    squares, is_tick = (moves**2).sum(1), _shortest(steps)
-    return bool(is_tick.any() and squares[steps == 0].mean() < squares[is_tick].mean() / 4)
+    moves, is_shared, is_tick = _changes(rows, roles, table)
+    return bool(is_tick.any() and (moves[is_shared] ** 2).mean() < (moves[is_tick] ** 2).mean() / 4)
 
 
 def keep_as_measurements(rows: Rows, roles: Roles, table: Table) -> None:
@@ -79,24 +76,21 @@ def keep_as_measurements(rows: Rows, roles: Roles, table: Table) -> None:
     place = table.place(rows.index[repeats[0]])
     if roles.stamps and roles.stamps.is_counter:
         raise _repeated(roles, place, "remove one.")
-    moves, steps = _changes(rows, roles, table)
-    squares, is_shared, is_step = (moves**2).sum(1), steps == 0, steps > 0
-    share = is_shared.sum() / (is_shared | is_step).sum()
-    # Rounding that makes steps of no tick also makes steps of one tick, at least as often.
-    may_be_rounded = _shortest(steps).sum() >= max(2, share * is_step.sum() / 2)
-    # Errors make the changes before and after undo half of a repeat's change; time does not.
+    moves, is_shared, is_tick = _changes(rows, roles, table)
+    squares, is_step = (moves**2).sum(1), ~rows.first[1:] & ~is_shared
+    share = len(repeats) / np.count_nonzero(~rows.first)
+    # Rounding that makes steps of no tick also makes steps of one tick, about as often or more.
+    may_be_rounded = is_tick.sum() >= max(2, share * is_step.sum() / 2)
+    # If errors make a repeat's change, its neighbours each undo half of it; if time does, none.
     around = np.pad(moves, [(1, 1), (0, 0)])
-    undone = -(moves * (around[:-2] + around[2:]) / 2).sum(1)[is_shared]
-    is_error = _is_positive(undone - squares[is_shared] / 4)
+    undone = -(moves * (around[:-2] + around[2:]) / 2).sum(1)
+    is_error = _is_positive((undone - squares / 4)[is_shared]) or are_close(rows, roles, table)
     # Tracks share most of their stamps, and are as far apart within a stamp as across two.
     may_be_tracks = share > 1 / 3 and not _is_positive(squares[is_step] - squares[is_shared].mean())
-    if may_be_tracks or (may_be_rounded and not is_error and not are_close(rows, roles, table)):
+    if may_be_tracks or (may_be_rounded and not is_error):
         raise _repeated(roles, place, "give dt= for rounded stamps.")
-    table.notes.append(
-        f"Took {counted(len(repeats), 'row')} with the time of the one before for repeated "
-        f"measurements, first at {place}."
-    )
+    table.note(f"Kept {{}} of repeated measurements, first at {place}.", repeats)
 
 
 def _is_positive(values: np.ndarray) -> bool:
-    return len(values) > 10 and values.mean() > _SIGNIFICANT * values.std() / len(values) ** 0.5
+    return len(values) > _FEW and values.mean() > _SIGNIFICANT * values.std() / len(values) ** 0.5

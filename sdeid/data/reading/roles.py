@@ -121,7 +121,8 @@ def _hide_outliers(states: list[Column], table: Table) -> None:
     """Movebank keeps the fixes that were marked as outliers, with visible = false."""
     for column in [column for column in table.columns if column.heading == "visible"]:
         is_hidden = table[column].isin([0, "false", "False", "FALSE"])
-        table.frame[states] = table.frame[states].mask(is_hidden, axis=0)
+        for state in states:
+            table.frame[state] = table[state].mask(is_hidden)
         table.note("Emptied {} marked as not visible.", is_hidden)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from sdeid.data.reading import arrays, limits
-from sdeid.data.reading.table import FILE, PART, Options, Table, no_rows
+from sdeid.data.reading.table import FILE, Options, Table, no_rows
 from sdeid.data.reading.text import read_text
 from sdeid.errors import SdeidError
 
@@ -188,8 +188,6 @@ def concatenate(tables: list[Table]) -> Table:
         frames.append(table.frame.rename(columns=dict(zip(own, labels, strict=True))))
     frame = pd.concat(frames, ignore_index=True)
     frame = frame.astype(dict.fromkeys(frame.select_dtypes(["object", "str"]), "str"))
-    if PART in frame:
-        frame[PART] = frame[PART].astype("category")
     notes = [f"Read {len(tables):,} tables; no track runs from one into the next."]
     notes += list(dict.fromkeys(note for table in tables for note in table.notes))[:8]
     whole = Table(f"{first.name} and the rest", frame, notes, first.periods)

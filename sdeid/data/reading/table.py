@@ -104,7 +104,7 @@ class Table:
     def codes(self, column: Column) -> np.ndarray:
         """A number for each distinct label in a column, and -1 where it is missing."""
         values = self[column]
-        return values.cat.codes.to_numpy() if column in (FILE, PART) else values.factorize()[0]
+        return values.cat.codes.to_numpy() if values.dtype == "category" else values.factorize()[0]
 
     def note(self, text: str, is_counted: Any, noun: str = "row") -> None:
         """Note how many are marked, if any are, in the place of {}."""
@@ -113,14 +113,14 @@ class Table:
 
     def split(self, column: Column, names: Any, lengths: Any) -> "Table":
         """Mark so many rows after each other with each name."""
-        codes, labels = pd.factorize(np.array(list(map(str, names)), object))
+        codes, labels = pd.Index(list(map(str, names)), object).factorize()
         self.frame[column] = pd.Categorical.from_codes(codes, labels).repeat(lengths)
         return self
 
     def labels(self, columns: list[Column], rows: Any) -> pd.Series:
         """What the columns together say in those rows, as text."""
         first, *others = (cells.as_text(self[column].iloc[rows]) for column in columns)
-        return first.str.cat(others, sep=":") if others else first
+        return sum((":" + text for text in others), first)
 
     def numbers(self, column: Column) -> np.ndarray:
         """A column that must hold finite numbers, with NaN where they are missing."""

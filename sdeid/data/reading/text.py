@@ -209,7 +209,7 @@ def _parse(
                 raise _uneven(lines[0], name)
             is_short = must_be_full and chunk[width - 1].isna()
             if (is_uneven := chunk.iloc[:, expected:].notna().any(axis=1) | is_short).any():
-                raise _uneven(lines[is_uneven.idxmax()], name)
+                raise _uneven(lines[is_uneven[is_uneven].index[0]], name)
             for k in chunk.select_dtypes(exclude="number"):
                 chunk[k] = (
                     chunk[k].str.strip() if k in texts else cells.tidied(chunk[k], head.decimal)
@@ -224,7 +224,7 @@ def _parse(
         # Two stray quotes would hide the rows between them in one cell.
         row = rf"\n(?:.*{re.escape(head.sep)}){{{expected - 1}}}"
         if len(frame) < len(lines) and (hides := text.str.contains(row)).any():
-            raise _unclosed(lines[hides.idxmax()], name)
+            raise _unclosed(lines[hides.argmax()], name)
     return labelled(frame, [*head.names, *[""] * width][:expected])
 
 
