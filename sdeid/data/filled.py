@@ -10,6 +10,7 @@ from sdeid.data.tracks import Tracks
 
 NEAR = 5  # times the rounding
 FLOAT_ERROR = 1e-12  # of a value
+LOOKED_AT = 50_000  # rows, to tell whether any are filled
 FEWEST = 20  # filled values, and measured steps
 
 
@@ -20,10 +21,11 @@ def without_filled(tracks: Tracks) -> tuple[Tracks, int, int]:
     within the rounding. Measured values do that by chance, but then NEAR times as many miss
     narrowly. So the hits must outnumber those narrow misses, and most misses must be wide.
     """
+    some = tracks.some(LOOKED_AT)
+    if not any(_filled(values, some)[0].any() for values in some.states.numpy()):
+        return tracks, 0, 0
     found = [_filled(values, tracks) for values in tracks.states.numpy()]
     is_filled = torch.from_numpy(np.stack([hits for hits, _ in found]))
-    if not is_filled.any():
-        return tracks, 0, 0
     is_dropped = (is_filled | tracks.states.isnan()).all(0)
     is_filled &= ~is_dropped
     is_filled &= (is_filled.sum(1) >= torch.tensor([needed for _, needed in found]))[:, None]

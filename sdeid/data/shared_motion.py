@@ -11,6 +11,7 @@ state, fitted to the differences between tracks. Feeding it back keeps the error
 where the tracks are confined, which would blur their wells. The cost is a few passes over the rows.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ class SharedMotion(NamedTuple):
 
 @dataclass(frozen=True)
 class _Steps:
-    """One state's steps from a tick of the shared clock to the next, in the order of the ticks."""
+    """One state's steps from a tick of the shared clock to the next."""
 
     clock: np.ndarray  # (ticks + 1,)
     rows: np.ndarray  # at which each step begins
@@ -47,7 +48,7 @@ class _Steps:
     positions: np.ndarray
     changes: np.ndarray
 
-    @property
+    @functools.cached_property
     def counts(self) -> np.ndarray:
         return self.sums(np.ones(len(self.ticks)))
 
@@ -77,7 +78,6 @@ def without_shared_motion(
     if is_shared.sum() <= FEWEST_TICKS or is_step.sum() < tracks.observations / 2:
         return tracks, {}
     clock, rows = times[heads[is_shared]], np.flatnonzero(is_step)
-    rows = rows[ticks[rows].argsort(kind="stable")]
     for j in states:
         values = tracks.states[j].numpy()
         own = rows[np.isfinite(values[rows] + values[rows + 1])]
@@ -142,7 +142,7 @@ def _stage(steps: _Steps, forcing: np.ndarray) -> tuple[np.ndarray, SharedMotion
     lengths, counts = np.diff(steps.clock), steps.counts
     innovations = common = _unforced(steps.means(steps.changes), forcing)
     path, is_compared = np.r_[0, common.cumsum()], counts > 1
-    bounds = np.searchsorted(steps.ticks, np.arange(len(steps.clock)))
+    by_tick = np.split(steps.positions[steps.ticks.argsort()], counts.cumsum()[:-1].astype(int))
     for _ in range(ROUNDS):
         drift = _Drift.of(steps, steps.positions - path[steps.ticks])
         own = drift.squares.sum() / (counts - 1).clip(0).sum()
@@ -150,10 +150,10 @@ def _stage(steps: _Steps, forcing: np.ndarray) -> tuple[np.ndarray, SharedMotion
         excess = excess[is_compared]
         left = np.sqrt(own / (counts * max(excess.mean(), 0) + own + np.finfo(float).tiny))
         innovations = np.zeros(len(lengths))
-        for k in range(len(lengths)):
-            positions = steps.positions[bounds[k] : bounds[k + 1]] - path[k]
+        for k, positions in enumerate(by_tick):
             if len(positions):
-                innovations[k] = common[k] - np.interp(positions, *drift.curve).mean() * lengths[k]
+                mean_drift = np.interp(positions - path[k], *drift.curve).mean()
+                innovations[k] = common[k] - mean_drift * lengths[k]
             path[k + 1] = path[k] + (1 - left[k]) * innovations[k]
         innovations = _unforced(innovations, forcing)
         path = np.r_[0, _unforced(np.diff(path), forcing).cumsum()]

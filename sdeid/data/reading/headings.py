@@ -59,7 +59,7 @@ def words(heading: str) -> str:
 
 
 def means(heading: str, pattern: str) -> bool:
-    return bool(re.fullmatch(pattern, words(heading)))
+    return bool(heading and re.fullmatch(pattern, words(heading)))
 
 
 def is_error_of(heading: str, stems: str) -> bool:

@@ -76,7 +76,7 @@ def question(rows: Rows, roles: Roles, table: Table) -> None:
         pairs = pd.DataFrame({"now": values[1:][inside], "before": values[:-1][inside]}).dropna()
         # Of ranks, since one wild value would hide a process's memory.
         steps, correlation = pairs.now - pairs.before, pairs.corr("spearman").to_numpy()[0, 1]
-        if steps.median() and np.isclose(steps, steps.median(), 1e-6, 0).mean() > 0.95:
+        if ((steps / steps.median() - 1).abs() < 1e-6).mean() > 0.95:
             doubts[column] = "moves in equal steps, like a counter"
         elif len(pairs) >= _FEWEST_STEPS and abs(correlation) < _SIGNIFICANT / len(pairs) ** 0.5:
             doubts[column] = "has no memory from row to row, like white noise"

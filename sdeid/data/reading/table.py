@@ -113,8 +113,8 @@ class Table:
 
     def split(self, column: Column, names: Any, lengths: Any) -> "Table":
         """Mark so many rows after each other with each name."""
-        codes, labels = pd.Index(list(map(str, names)), object).factorize()
-        self.frame[column] = pd.Categorical.from_codes(codes, labels).repeat(lengths)
+        labels = list(map(str, names))
+        self.frame[column] = pd.Categorical(labels, list(dict.fromkeys(labels))).repeat(lengths)
         return self
 
     def labels(self, columns: list[Column], rows: Any) -> pd.Series:
