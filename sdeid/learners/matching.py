@@ -11,6 +11,7 @@ import torch
 from sdeid.learners.branches import smoother_branches
 from sdeid.learners.checked import Checked
 from sdeid.learners.equations import Equations, Progress
+from sdeid.learners.forcing import with_period
 from sdeid.learners.noise_search import search_noise
 from sdeid.learners.penalised import Solution, solve
 from sdeid.learners.steps import with_steps
@@ -40,8 +41,8 @@ def match_moments(
     """Fit the drift, then the noise, which shows only in what the drift leaves, and then both.
 
     Another family for the drift, another start or branch for the noise and the widest basis are
-    candidates, which the selector judges by `Checked.criterion`. A previous model is only refined, unless that
-    leaves it far from the data.
+    candidates, which the selector judges by `Checked.criterion`. A previous model is only refined,
+    unless that leaves it far from the data.
     """
     matcher = _Matcher(equations, families, optimizer, generator, report)
     current = None
@@ -56,7 +57,7 @@ def match_moments(
             current = matcher.fit_noise(current)
         current = matcher.refine(current, MAX_PASSES)
     if final:
-        current = matcher.with_steps(matcher.look_finer(current))
+        current = matcher.with_parts(matcher.look_finer(current))
         if current.model.structure.hamiltonian and current.model.noise_functions:
             pairs = equations.of_pairs()
             current = matcher.resolve(current, pairs) if pairs else matcher.choose_branch(current)
@@ -182,14 +183,15 @@ class _Matcher:
 
         return self._offer(current, Candidate("widest basis", promise, fit))
 
-    def with_steps(self, current: Checked) -> Checked:
-        """A drift with a step is refined apart, since the evidence judges it, not the criterion."""
+    def with_parts(self, current: Checked) -> Checked:
+        """Steps, and a periodic forcing. Each is refined apart, since the evidence judges it."""
 
         def refined(solution: Solution) -> Checked:
             apart = replace(self, best=None)
             return apart.refine(apart.check(solution, "drift"), MAX_PASSES)
 
-        return with_steps(current, self.optimizer, refined, self.selector)
+        current = with_steps(current, self.optimizer, refined, self.selector)
+        return with_period(current, self.optimizer, refined, self.selector)
 
     def choose_branch(self, current: Checked) -> Checked:
         """G is about the same on every branch of the noise, so the penalty has to decide."""
@@ -200,17 +202,15 @@ class _Matcher:
 
         def propose(fit: Checked) -> Iterator[Candidate[Checked]]:
             noise, here = fit.coarse.only("noise"), None
-
-            def cost(solution: Solution) -> float:
-                misses, count = noise.misses(solution.model)[0], noise.counts[0]
-                return count * math.log(misses + 1e-300) / 2 + solution.effective_dof
-
             points = noise.points[..., noise.points.shape[2] // 2]
             for start in smoother_branches(fit.model, points, self.generator):
-                here = here or cost(solve(noise, fit.model, self.optimizer, rounds=0))
+                here = here or solve(noise, fit.model, self.optimizer, rounds=0)
                 found = solve(noise, start, self.optimizer, rounds=3)
-                found_fit = functools.partial(refined, found)
-                yield Candidate(f"noise branch {next(numbers)}", here - cost(found), found_fit)
+                # The regression favours the fit that it was made around, so a loss there is no bar.
+                ratio = noise.misses(here.model)[0] / (noise.misses(found.model)[0] + 1e-300)
+                promise = _worth(ratio, noise.counts[0]) + here.effective_dof - found.effective_dof
+                name = f"noise branch {next(numbers)}"
+                yield Candidate(name, promise, functools.partial(refined, found))
 
         return self.selector.select(current, propose)
 

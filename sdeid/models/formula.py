@@ -178,8 +178,8 @@ class Formulas:
         )
 
     def _check_clock(self, constants: list[str], first: float, last: float) -> None:
-        """On a clock that is far from zero, c·t cannot be told from a constant in double precision."""
-        text = str([self.drift, self.diffusion, self.hamiltonian, self.noise_hamiltonians])
+        """On a clock far from zero, c·t cannot be told from a constant in double precision."""
+        text = str(self._parts)
         bare = re.sub(rf"\(\s*{TIME}\s*[-+]\s*[\d.e+]+\s*\)", "", text)
         factor = "|".join(map(re.escape, constants)) or "$^"
         scaled = re.search(rf"\b({factor})\s*\*\s*{TIME}\b|\b{TIME}\s*[*/]\s*({factor})\b", bare)
@@ -203,6 +203,10 @@ class Formulas:
             raise SdeidError(
                 "model.drift names no state, so the data cannot tell its constants apart. "
                 f"Write it in {', '.join(structure.variables)}."
+            )
+        if self.potential and not set(formulas.NAME.findall(str(self.potential))) & set(names):
+            raise SdeidError(
+                f"model.potential names no state. Write it in {', '.join(structure.variables)}."
             )
         if "v" in constants and structure.dimension == 1:
             log.warning("v is fitted as a constant. If it is the velocity, add order=2.")

@@ -106,10 +106,14 @@ def _figures(
     findings: Findings,
     trace: Trace | None,
 ) -> Figures:
-    from sdeid.report import analyses
+    from sdeid.report import analyses, perturbation
     from sdeid.report.comparison import Comparison
 
     yield from _course(subject.system, record, trace)
+    if deviation := config.design.get("perturbation"):
+        horizon = config.design.get("horizon") or subject.design.horizon
+        where = subject.system, subject.view.start, horizon
+        yield "moments", perturbation.moments_figure(*where, deviation, config.seed)
     models = {str(record.labels["learner"]): model}
     yield from Comparison(subject.system, models, subject.view, config.seed).figures()
     yield from analyses.figures(findings, model.structure.states)

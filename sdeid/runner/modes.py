@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from sdeid.errors import SdeidError, unknown
+from sdeid.learners.base import Training
 from sdeid.models.printing import CONFOUNDED
 from sdeid.result.result import Result
 from sdeid.result.storage import load_model
+from sdeid.runner.black_box import for_few_starts
 from sdeid.runner.design_options import design_metrics
 from sdeid.runner.evaluation import evaluate
 from sdeid.runner.fitting import Fitting
-from sdeid.runner.identify import appraise, identify
+from sdeid.runner.identify import appraise, identify, identify_snapshots
 from sdeid.runner.measurements import Measurements, Source
 from sdeid.runner.modules import TorchModel
 from sdeid.runner.plan import Plan, Subject, saved_config
@@ -22,6 +24,7 @@ from sdeid.runner.record import Record, read_metrics
 from sdeid.runner.reporting import vector_formats
 from sdeid.runner.schema import Config, component, given, merged
 from sdeid.runner.simulate import divergence_metrics, prepare_simulation
+from sdeid.runner.snapshots import LAYOUT, SnapshotData
 from sdeid.runner.suggest import check_sampler, suggest
 from sdeid.runner.training import train
 from sdeid.sde.boxes import place
@@ -58,6 +61,8 @@ def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
         subject = Subject.of(config.system, config.evaluation)
         subject = subject.with_horizon(config.design.get("horizon"), model)
         return functools.partial(evaluate, config, subject, model, record, {}, None)
+    if config.system.get("simulator") and "sampler" not in record.labels["overrides"]:
+        config.sampler = for_few_starts(config.sampler)
     return functools.partial(_train, config, Plan.simulating(config), record)
 
 
@@ -125,11 +130,22 @@ def _prepare_measured(
     structure = _recorded(model) if model else subject.system.structure if subject else None
     record.labels["data"], config.data = config.data, str(Path(str(config.data)).absolute())
     source = Source(**{key: getattr(config, key) for key in SOURCE_KEYS})
+    source = replace(source, data=record.labels["data"])
+    learner, training = Fitting.parts(config) if not model else (None, Training((None,)))
     with record.stage("read"):
-        data = Measurements.of(replace(source, data=record.labels["data"]), structure)
+        samples = SnapshotData.of(source, learner, training.families[0], structure)
+        data = samples or Measurements.of(source, structure)
+    if isinstance(data, SnapshotData):
+        if config.mode == "suggest":
+            raise SdeidError("mode=suggest needs tracks from chosen starts, not snapshots.")
+        config.layout = LAYOUT  # so that the saved run reads them the same way
+        work = data.fitting(learner, training, config.device) if learner else model
+        assert work
+        return functools.partial(identify_snapshots, config, work, data, subject, record)
     if model:
         return functools.partial(appraise, config, model, data, subject, record, {})
-    fitting = Fitting.of(config, data.structure)
+    assert learner
+    fitting = Fitting.checked(learner, training, config.device, data.structure)
     if config.mode == "train":
         return functools.partial(identify, config, fitting, data, subject, record)
     sampler = component(config.sampler, "sampler")
