@@ -5,6 +5,8 @@ import statistics
 import torch
 from torch import Tensor
 
+Z95 = 1.959964  # the deviations to each side of a 95% interval
+
 
 def chi_squared_tail(values: Tensor, dof: int) -> float:
     """The chance that χ² passes the largest of the values, times their number (Bonferroni)."""

@@ -39,7 +39,7 @@ def repeated_starts(tracks: Tracks, timed: bool) -> Ensemble | None:
 
 def single_steps(tracks: Tracks, paths: int, timed: bool) -> Ensemble | None:
     """Every complete step of the usual length, with so many neighbours pooled as one start."""
-    step = float(tracks.steps.median())
+    step = tracks.usual_step
     even = ~tracks.first[1:] & ((tracks.times.diff() - step).abs() < 1e-3 * step)
     if even.sum() < 0.7 * tracks.observations:
         return None

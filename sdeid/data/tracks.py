@@ -28,6 +28,7 @@ class Tracks:
     design: Design | None = None
     errors: Tensor | None = None  # (d, n): each value's error deviation, where the file gives it
     # Each row's 0-based place among the `source_length` rows of the table that it was read from.
+    # Several files count on, and a wide table counts its cells, track by track.
     source_rows: Tensor | None = None  # (n,), in 32 bits
     source_length: int = 0
 
@@ -81,7 +82,8 @@ class Tracks:
         first = first | (owners.diff(prepend=owners[:1] - 1) > 0)
         ids = None if self.ids is None else self.ids[owners[first].cpu().numpy() - 1]
         arrays: dict[str, Any] = {k: values[..., rows] for k, values in self._by_row().items()}
-        return replace(self, **arrays | {"first": first}, ids=ids, design=None)
+        arrays["first"] = first
+        return replace(self, **arrays, ids=ids, design=None)
 
     def some(self, count: int, length: int = 100) -> Tracks:
         """About so many rows, in evenly spread stretches; all of them if that saves little."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import sympy
 
+from sdeid.chance import Z95
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.formula import Formula
 from sdeid.models.function import Function
@@ -14,7 +15,6 @@ from sdeid.models.terms import Terms
 from sdeid.sde import formulas
 from sdeid.sde.noise_rank import noises_are_confounded
 
-Z95 = 1.959964
 SHOWN_DIGITS, EXACT_DIGITS = 6, 17
 CONFOUNDED = (
     "The data fix the drift and G, but not the noise Hamiltonians: these act in fewer directions "

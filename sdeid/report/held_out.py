@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 
 from sdeid.analysis.held_out import HeldOut
-from sdeid.models.printing import Z95
+from sdeid.chance import Z95
 from sdeid.report import style
 
 

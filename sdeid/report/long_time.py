@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from matplotlib.figure import Figure
 
 from sdeid.analysis.long_time import LongTime, Section
-from sdeid.models.printing import Z95
+from sdeid.chance import Z95
 from sdeid.report import style
 
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sdeid.analysis.residuals import Profile, ResidualDiagnostics
-from sdeid.models.printing import Z95
+from sdeid.chance import Z95
 from sdeid.report import style
 
 CELLS = 30  # across the data's range, each grey if it is empty

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from sdeid.analysis.residuals import Lag
 from sdeid.analysis.verdict import Checks
-from sdeid.models.printing import Z95
+from sdeid.chance import Z95
 from sdeid.report import style
 
 

@@ -2,10 +2,10 @@
 
 from matplotlib.figure import Figure
 
+from sdeid.chance import Z95
 from sdeid.data.snapshots import Snapshots
 from sdeid.learners.snapshots import course
 from sdeid.models.fitted import FittedSDE
-from sdeid.models.printing import Z95
 from sdeid.report import style
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from sdeid.chance import Z95
 from sdeid.learners.estimate import Estimate
 from sdeid.models import printing
 from sdeid.models.fitted import FittedSDE
@@ -132,4 +133,4 @@ def _one_or_all(values: tuple[float, ...]) -> float | tuple[float, ...] | None:
 
 
 def _measured(value: float, error: float, digits: int = 4) -> str:
-    return f"{value:.{digits}g}" + (f" ± {printing.Z95 * error:.2g}" if error else "")
+    return f"{value:.{digits}g}" + (f" ± {Z95 * error:.2g}" if error else "")
