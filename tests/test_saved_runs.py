@@ -23,10 +23,11 @@ def test_a_released_run_opens_and_scores_as_it_did(sdeid_command, run):
 @pytest.mark.parametrize("run", MEASURED, ids=lambda p: p.name)
 def test_a_released_fit_to_a_file_keeps_its_values_and_its_equations(sdeid_command, run):
     values, sde = json.loads((run / "values.json").read_text()), sdeid.load(run)
-    x = values.pop("x")
+    x, t = values.pop("x"), values.pop("t", None)
     for method, expected in values.items():
-        np.testing.assert_allclose(getattr(sde, method)(x), expected, rtol=1e-9, atol=1e-12)
+        np.testing.assert_allclose(getattr(sde, method)(x, t=t), expected, rtol=1e-9, atol=1e-12)
     again = sdeid_command("mode=evaluate", f"run={run}", f"data={run}/tracks.csv", "plots=false")
     saved = json.loads((run / "metrics.json").read_text())
-    for key in ("equations", "order", "measurement_noise"):
+    parts = {"period", "resolution", "clipping"} & set(saved)
+    for key in ("equations", "order", "measurement_noise", *parts):
         assert again.metrics.get(key) == saved.get(key)

@@ -133,6 +133,30 @@ def test_a_period_that_is_ruled_out_fails_the_verdict(forced):
     assert "does not fit" in str(sde)
 
 
+@pytest.mark.parametrize(
+    ("drift", "period"),
+    [
+        ("-x + 0.5*sin(2*pi*t/190)", 190),  # two cycles in the record
+        ("-x + 6*sin(2*pi*t/3.1)", 3.1),  # far stronger than the noise
+        ("-(1 + 0.8*sin(2*pi*t/9))*x", 9),  # in the rate alone
+    ],
+)
+def test_a_forcing_is_found_whatever_its_length_strength_and_place(drift, period):
+    true = system("x", drift=[drift], diffusion=[0.5])
+    table = recording(true, 0.1 * np.arange(4000), tracks=3)
+    sde = sdeid.fit(table)
+    assert sde.summary["period"] == pytest.approx(period, rel=0.05)
+    assert drift_error(sde, true, table) < 0.15
+
+
+def test_a_channel_that_is_sampled_slowly_is_fitted():
+    times, rng = 0.1 * np.arange(6000), np.random.default_rng(0)
+    table = pd.DataFrame({"t": times, "x": relaxing(times, rng), "y": relaxing(times, rng)})
+    sde = sdeid.fit(table.assign(x=table.x.where(table.index % 5 == 0)))
+    assert sde.drift([[0.5, 0.5]])[0] == pytest.approx(-0.5, rel=0.2)
+    assert sde.covariance([[0.0, 0.0]])[0].diagonal() == pytest.approx(0.5, rel=0.15)
+
+
 def test_a_year_is_recognised_in_dates():
     days = pd.date_range("1990-01-01", periods=4000)
     season = np.sin(2 * np.pi * (days - pd.Timestamp("1970-01-01")).days / 365.2425)
