@@ -39,10 +39,10 @@ def test_a_count_is_not_a_rounded_value():
 
 
 def test_a_clipping_sensor_is_named_and_its_pile_is_not_a_drift():
-    x = relaxing(4000)
-    sde = sdeid.fit(np.minimum(x, 1.1), STEP)
-    assert "no further than 1.1" in str(sde)
-    assert rate_and_variance(sde) == pytest.approx(rate_and_variance(sdeid.fit(x, STEP)), rel=0.12)
+    x = relaxing(12_000)
+    sde = sdeid.fit(np.minimum(x, 0.7), STEP)
+    assert "no further than 0.7" in str(sde)
+    assert rate_and_variance(sde) == pytest.approx(rate_and_variance(sdeid.fit(x, STEP)), rel=0.1)
 
 
 def test_errors_that_grow_with_the_state_are_not_a_varying_g():

@@ -199,6 +199,8 @@ class Filter:
         (rows, inside, scored), tracks = windows.rows(), self.tracks
         observation, recorded = self.model.observation, len(tracks.states)
         mean, covariance = self.first(rows[0])
+        if observation.censors:
+            scored = scored & self._bounded[rows.roll(1, 0)]
         # One row does not show a velocity, or how far a blurred value lags behind its state.
         unsure = len(mean) > recorded or bool(observation.exposure)
         horizon = max(self.discretisation.horizon, self.marginals.long_step)
@@ -282,6 +284,14 @@ class Filter:
         if self.recursive and not (diagonal(end.covariance) >= 0).all():
             return end._replace(covariance=outer(clipped_cholesky(end.covariance)))
         return end
+
+    @functools.cached_property
+    def _bounded(self) -> Tensor:
+        """Whether each row has both ends of its interval. Beyond a sensor's limit the state is far
+        from Gaussian, and predictions from there would bias the drift. Leaving them out does not,
+        since the choice rests on earlier rows alone."""
+        low, high = self.model.observation.interval(self.tracks.states)
+        return ~((high - low).isinf() & self.tracks.states.isfinite()).any(0)
 
     @functools.cached_property
     def _chances(self) -> Tensor:

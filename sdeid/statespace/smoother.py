@@ -44,8 +44,9 @@ def smooth(
             means[:, rows[wanted]] = (mean + product(covariance, score))[:, wanted]
             variances[:, rows[wanted]] = (diagonal(covariance) - gained).clamp_min(0)[:, wanted]
 
-        for step in reversed(list(filter.steps(longer))):
-            keep(step.rows, step.scored & (step.rows < windows.end), *step.updated())
+        steps = zip(filter.steps(longer), longer.rows()[2][1:], strict=True)
+        for step, counted in reversed(list(steps)):
+            keep(step.rows, counted & (step.rows < windows.end), *step.updated())
             seen, kept = (product(matrix, step.transfer(0)) for matrix in step.update_maps())
             weighed, back = product(seen.transpose(0, 1), step.precision), kept.transpose(0, 1)
             score = product(weighed, step.innovation) + product(back, score)
