@@ -44,6 +44,16 @@ def test_a_wrong_drift_and_a_wrong_noise_are_each_a_wrong_form():
         assert f"form {part}" in summary["verdict"]
 
 
+@pytest.mark.parametrize(("friction", "expected"), [(0, []), (0.1, ["form"])])
+def test_a_little_friction_does_not_pass_for_a_hamiltonian(friction, expected):
+    true = system("p", "q", drift=[f"-q - {friction}*p", "p"], diffusion=[0.4, 0])
+    starts = np.random.default_rng(0).normal(0, 0.9, (20, 2))
+    paths = true.simulate(starts, 0.1 * np.arange(300), step=0.01)
+    sde = sdeid.fit(list(paths.swapaxes(0, 1)), 0.1, hamiltonian=True)
+    assert sde.summary["problems"] == expected
+    assert ("forces=true" in str(sde)) == bool(friction)
+
+
 def test_many_small_jumps_are_jumps():
     leaps = 8 * normal(1) * (np.random.default_rng(2).random(ROWS) < 0.003)
     assert "jumps" in problems(autoregression(normal() + leaps))

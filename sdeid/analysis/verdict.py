@@ -13,7 +13,7 @@ from torch import Tensor
 from sdeid.analysis.changes import Periods, compare_periods
 from sdeid.analysis.predictive import simulate_like
 from sdeid.analysis.residuals import Lag, ResidualDiagnostics
-from sdeid.chance import chi_squared_tail
+from sdeid.chance import chi_squared_tail, critical_gain
 from sdeid.models.formula import Formula
 from sdeid.statespace.discretisation import FASTEST
 from sdeid.statespace.filter import OUTLIER
@@ -211,10 +211,23 @@ def _coarse(diagnostics: ResidualDiagnostics) -> str | None:
     return None
 
 
+def _damped(residuals: Residuals) -> bool:
+    """The score test for friction. Too little of it for the general test still decides whether
+    the energy grows without end."""
+    structure, points = residuals.structure, residuals.points
+    if not structure.hamiltonian or structure.forces:
+        return False
+    momenta, constant = range(structure.dimension // 2), torch.ones_like(points[:1])
+    gain = max(float(residuals.gains(points[j, None], constant, j)) for j in momenta)
+    return gain > critical_gain(ALARM / 6 / len(momenta))
+
+
 def _form(diagnostics: ResidualDiagnostics) -> str | None:
     model = diagnostics.model
-    tests = Residuals.of(diagnostics.innovations, model.structure).lack_of_fit()
-    names = zip(("the drift", "G"), tests, strict=True)
+    residuals = Residuals.of(diagnostics.innovations, model.structure)
+    if _damped(residuals):
+        return "The momenta are damped or driven, which no Hamiltonian gives. Add forces=true."
+    names = zip(("the drift", "G"), residuals.lack_of_fit(), strict=True)
     if not (parts := " and of ".join(name for name, test in names if test.chance < ALARM / 6)):
         return None
     variables = "state or the time" if model.structure.timed else "state"

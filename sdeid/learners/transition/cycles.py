@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sdeid.data.angles import DEGREES, STANDARD_TURNS
-from sdeid.learners.transition.candidates import Proposal, Specification
+from sdeid.learners.transition.candidates import HEAVY_TAILS, Proposal, Specification
 from sdeid.learners.transition.fit import Fit
 from sdeid.learners.transition.penalty import PART, PART_LEVEL, PARTNER
 from sdeid.models.fitted import FittedSDE
@@ -61,9 +61,11 @@ def forcing(fit: Fit, now: Specification) -> Iterator[Proposal]:
     if not (spectrum := Periodogram.of(residuals.clock, channels, fit.tracks.usual_step)):
         return
     gain, period = 0.0, 0.0
+    # In data that are far from a diffusion anyway, two slow swings are no sign of a cycle.
+    longest = spectrum.span / FEWEST_TURNS if fit.point.dispersions[1] > HEAVY_TAILS else math.inf
     for channel in range(len(channels)):
         peak, (kind, j) = spectrum.peak(channel, PART_LEVEL), divmod(channel, states)
-        if peak.gain < spectrum.trials:
+        if peak.gain < spectrum.trials or peak.period > longest:
             continue
         phase = (residuals.clock - residuals.clock[0]) * (math.tau / peak.period)
         waves = torch.stack([wave(n * phase) for n in (1, 2, 3) for wave in (torch.sin, torch.cos)])

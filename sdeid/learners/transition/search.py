@@ -188,7 +188,7 @@ class Search:
         for part, test in zip(parts, fit.residuals.lack_of_fit(), strict=True):
             terms = [f for f in sde.functions(part) if isinstance(f, Terms)]
             promise = test.gain if test.chance < PART_LEVEL else 0.0
-            if not fit.converged or any(_is_series(f, sde.structure) for f in terms):
+            if not fit.converged or any(_is_series(f, sde.structure, part) for f in terms):
                 promise += 1
             if part == "drift" and choice.explodes:
                 promise += EXPLOSION
@@ -229,8 +229,10 @@ def _moved(choice: Choice, tracks: Tracks) -> Choice:
     return _settled(fit.solved(), choice.given, choice.trials)
 
 
-def _is_series(terms: Terms, structure: Structure) -> bool:
+def _is_series(terms: Terms, structure: Structure, part: Part) -> bool:
     """Whether the terms look like the start of an expansion."""
     count = len(terms.library)
     many = count > max(8, 2 * len(terms.variables) + 2) * (1 + len(structure.forcing))
-    return many or (count > 2 and max(degrees(terms, structure)) >= 4)
+    # An energy is one degree above the field that it gives.
+    is_energy = structure.hamiltonian or (structure.gradient and part == "drift")
+    return many or (count > 2 and max(degrees(terms, structure)) >= (5 if is_energy else 4))
