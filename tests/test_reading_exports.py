@@ -306,3 +306,17 @@ def test_a_damaged_container_is_refused(tmp_path, suffix):
     (tmp_path / f"a.{suffix}").write_bytes(b"half of a download")
     with pytest.raises(SdeidError, match=f"Cannot read a.{suffix}"):
         read(tmp_path / f"a.{suffix}", 1)
+
+
+def test_the_rows_of_a_matrix(tmp_path):
+    arrays = {"t": PLAIN.t.to_numpy(), "X": np.stack([X, Y])}
+    scipy.io.savemat(tmp_path / "a.mat", arrays)
+    assert holds(read(tmp_path / "a.mat"), {"X1": X, "X2": Y})
+    assert read(tmp_path / "a.mat", layout="columns").tracks.starts == 2
+    assert "rows of X for tracks" in " ".join(read(arrays).notes)
+
+
+def test_a_unit_in_the_name_and_below_it_stands_once(tmp_path):
+    rows = PLAIN.to_csv(header=False, index=False)
+    (tmp_path / "a.csv").write_text(f"t,x (mm),y\ns,mm,N\n{rows}")
+    assert read(tmp_path / "a.csv").labels == {"x": "x (mm)", "y": "y (N)"}

@@ -253,3 +253,113 @@ def test_local_times_across_a_change_of_daylight_saving(timed, day, minutes, row
 def test_stamps_of_a_few_significant_digits(timed, step, digits):
     times = np.arange(8000) * step
     assert clock(timed([f"{t:.{digits}g}" for t in times])) == pytest.approx(times, abs=step / 100)
+
+
+def since_1970(moments, recording):
+    unit = pd.Timedelta(1, "D" if recording.time_unit == "days" else "s")
+    return pytest.approx(((moments - pd.Timestamp(0)) / unit).to_numpy(), abs=1e-5, rel=0)
+
+
+@pytest.mark.parametrize(
+    ("form", "start", "step"),
+    [
+        ("%Y%m%d", "2024-01-10", "D"),
+        ("%Y%m%d", "2024-01-10", "B"),
+        ("%Y%m%d", "1900-01-01", "MS"),
+        ("%Y%m%d%H", "2024-01-10", "6h"),
+        ("%Y%m%d%H%M", "2024-01-10", "10min"),
+        ("%Y%m%d%H%M%S", "2024-01-10", "7s"),
+        ("%y%m%d%H%M%S", "2020-01-10 10:00", "45s"),
+        ("%Y%m", "1850-01-01", "MS"),
+        ("%Y%m", "2001-01-01", "QS"),
+        ("%y%m%d", "2009-11-10", "D"),
+        ("%y%m%d", "1999-10-10", "D"),
+        ("%Y%j", "2023-11-10", "D"),
+        ("%d%m%Y", "2023-11-10", "D"),
+        ("%m%d%y", "2023-11-10", "D"),
+    ],
+)
+@pytest.mark.parametrize("is_even", [True, False])
+def test_compact_dates(timed, form, start, step, is_even):
+    moments = pd.date_range(start, periods=300, freq=step)
+    moments = moments[np.random.default_rng(0).random(300) < (1 if is_even else 0.6)]
+    recording = timed(moments.strftime(form), "time")
+    assert clock(recording) == since_1970(moments, recording)
+
+
+@pytest.mark.parametrize(("start", "step"), [("0:00", 10), ("9:00", 90), ("23:55", 2.25)])
+@pytest.mark.parametrize("kind", [str, float])
+def test_compact_times_of_day(timed, start, step, kind):
+    moments = pd.date_range(f"1970-01-01 {start}", periods=400, freq=f"{step}s")
+    recording = timed(moments.strftime("%H%M%S.%f").astype(kind), "time")
+    assert clock(recording) == since_1970(moments, recording)
+
+
+def test_compact_times_that_are_doubtful_or_wrong(timed):
+    stamps = pd.date_range("2024-01-01", periods=100, freq="5min").strftime("%H%M").astype(int)
+    with pytest.raises(SdeidError, match="minutes and seconds, or hours"):
+        timed(stamps, "time")
+    assert set(steps(timed(stamps, "time (hh:mm)"))) == set(steps(timed(stamps, "hhmm"))) == {300}
+    assert set(steps(timed(stamps, "time (ms)"))) == {5, 45}
+    days = pd.date_range("2024-01-01", periods=60).strftime("%Y%m%d")
+    with pytest.raises(SdeidError, match=r"'20240231'.*line 62.*not a time"):
+        timed([*days, "20240231"], "time")
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        100_000 + np.arange(60),
+        2_024_001 + np.r_[0:100, 150:300],
+        1_701_010_100 + np.arange(24),
+        1_700_000_000 + 600 * np.arange(500),
+        10_000_101 + 10_000 * np.r_[0:100, 150:300],
+        50 * np.r_[0:40, 45:100],
+        (100 * np.arange(50)[:, None] + np.arange(50)).ravel(),
+        (10_000 * np.arange(20)[:, None] + np.arange(30)).ravel(),
+        (100_001 + 100 * np.arange(50)[:, None] + np.arange(10)).ravel(),
+        np.r_[0:10, 10:55:5, 100:600:50],
+    ],
+)
+def test_numbers_that_could_be_compact_stamps_stay(timed, times):
+    assert clock(timed(times, "time")).tolist() == times.tolist()
+
+
+@pytest.mark.parametrize(
+    ("forms", "step"),
+    [
+        ({"year": "%Y", "month": "%-m"}, "MS"),
+        ({"year": "%Y", "month": "%B", "day": "%d"}, "D"),
+        ({"Day": "%d", "Month": "%m", "Year": "%Y"}, "D"),
+        ({"year": "%Y", "doy": "%j", "hhmm": "%H%M"}, "h"),
+        ({"YY": "%y", "MM": "%m", "DD": "%d", "hh": "%H", "mm": "%M"}, "10min"),
+        ({"year": "%Y", "month": "%-m", "day": "%-d", "time": "%H:%M"}, "10min"),
+        ({"date": "%Y-%m-%d", "hour": "%-H"}, "h"),
+        ({"date": "%Y-%m-%d %H:%M", "hour": "%-H"}, "10min"),
+        ({"date": "%Y%m%d", "time": "%H%M%S"}, "10min"),
+    ],
+)
+def test_a_time_in_several_columns(tmp_path, forms, step):
+    moments = pd.date_range("2023-12-31", periods=300, freq=step).delete([7, 100, 101])
+    table = pd.DataFrame({heading: moments.strftime(form) for heading, form in forms.items()})
+    table.assign(x=np.sin(np.arange(297) ** 2)).to_csv(tmp_path / "a.csv", index=False)
+    for columns in (Columns(), Columns(time=list(forms))):
+        recording = read(tmp_path / "a.csv", columns=columns)
+        assert (recording.states, clock(recording)) == (("x",), since_1970(moments, recording))
+
+
+def test_fields_of_a_time_and_what_only_resembles_them():
+    ticks, x = np.arange(86_000, 87_000, 10), np.sin(np.arange(100) ** 2)
+    table = pd.DataFrame({"hour": ticks // 3600 % 24, "min": ticks // 60 % 60, "sec": ticks % 60})
+    assert clock(read(table.assign(x=x))).tolist() == list(ticks)
+    table = pd.DataFrame({"day": np.arange(100) / 24, "hour": np.arange(100), "x": x})
+    assert clock(read(table)) == pytest.approx(table.day)
+    table = pd.DataFrame({"year": 2023, "month": 2, "day": np.arange(1, 30), "x": x[:29]})
+    with pytest.raises(SdeidError, match=r"row 28 .*no real time"):
+        read(table)
+
+
+@pytest.mark.parametrize("form", ["%H:%M:%S:000", "%Y-%j", "week %U, %a"])
+def test_times_in_an_unknown_spelling(timed, form):
+    with pytest.raises(SdeidError, match=r"line 2 .*not a time.*YYYY-MM-DD hh:mm:ss"):
+        timed(pd.date_range("2024-01-10", periods=40).strftime(form), "time")

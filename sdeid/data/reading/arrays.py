@@ -99,6 +99,17 @@ def from_mapping(variables: dict[str, Any], name: str) -> Table:
     return table
 
 
+def from_matlab(variables: dict[str, Any], name: str) -> Table:
+    """MATLAB's users keep a few states in the rows of a matrix as often as in its columns."""
+    key, *others = [key for key, array in variables.items() if np.ndim(array) > 1] or [""]
+    rows, *rest = np.shape(variables.get(key, []))
+    if others or len(rest) != 1 or not rows <= limits.MAX_UNNAMED_STATES < rest[0]:
+        return from_mapping(variables, name)
+    table = from_mapping(variables | {key: variables[key].T}, name)
+    table.notes.append(f"Took the rows of {key} for columns: states, or tracks if layout=columns.")
+    return table
+
+
 def _sharing_rows(arrays: dict[str, np.ndarray], name: str) -> Table:
     """Arrays of (n,), (n, d), (tracks, n) or (tracks, n, d), of which the first kind tells n."""
     length = next((len(array) for array in arrays.values() if array.ndim == 1), 0)
@@ -120,6 +131,8 @@ def _sharing_rows(arrays: dict[str, np.ndarray], name: str) -> Table:
         for k, values in enumerate(np.moveaxis(cube, 2, 0))
     }
     table = from_frame(pd.DataFrame(columns), name)
+    for key in [key for key, cube in cubes.items() if len(cube) > 1 and arrays[key].ndim == 2]:
+        table.notes.append(f"Took the rows of {key} for tracks. Transpose it if they are states.")
     return table.split(PART, range(tracks), length) if tracks > 1 else table
 
 

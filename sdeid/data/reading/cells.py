@@ -37,6 +37,10 @@ def is_numeric(values: pd.Series) -> bool:
     return values.dtype.kind in "fiu"
 
 
+def has_fractions(values: pd.Series) -> bool:
+    return bool((values.head(20_000) % 1 > 0).any())
+
+
 def sample(values: pd.Series) -> list[str]:
     """Some of a text column's cells that are not missing, from all along it."""
     some = values.iloc[:: max(1, len(values) // 200)].dropna().tolist() if is_text(values) else []

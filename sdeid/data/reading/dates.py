@@ -16,14 +16,21 @@ _CLOCK = (
     r"^(?:(?P<days>\d+) days?,? )?(?P<a>\d+):(?P<b>\d\d(?:[.,]\d+)?)(?::(?P<c>\d\d(?:[.,]\d+)?))?"
     r" ?(?:(?P<half>[AaPp])[Mm])?$"
 )
-_MONTHS = {name.lower(): str(k) for k, name in enumerate(calendar.month_abbr) if k}
-_MONTH = rf"(?i:{'|'.join(_MONTHS)})"
+MONTHS = {name.lower(): str(k) for k, name in enumerate(calendar.month_abbr) if k}
+_MONTH = rf"(?i:{'|'.join(MONTHS)})"
 _DATE = r"\d{1,4}([-/.])\d\d?\1\d{1,4}(\b|T)|\d{8}T|\d{4}-\d\d$"
 _DATE += rf"|(.*\W)?{_MONTH}[a-z]*\.?[- ,]+\d"
 _YEAR_LAST = (
     rf"^(?P<a>\d\d?)[-/. ](?P<b>\d\d?|{_MONTH})[-/. ](?P<c>\d{{4}}|\d\d)(?:[T, ]+(?P<clock>.*))?$"
 )
-_UNREADABLE = "is not a time. Write it like the others, or as YYYY-MM-DD hh:mm:ss."
+UNREADABLE = (
+    "is not a time that can be read. Write the times all alike: as numbers, as YYYY-MM-DD "
+    "hh:mm:ss.fff, or as either half of that."
+)
+# Each field's range, without its end. An hour of 24 ends the day.
+_RANGES = {"Y": (0, 10_000), "m": (1, 13), "d": (0, 367), "H": (0, 24.001), "M": (0, 60)}
+_RANGES |= {"S": (0, 60), "f": (0, 1000)}
+_SECONDS = {"H": 3600, "M": 60, "S": 1, "f": 1e-3}
 _HOUR = pd.Timedelta(hours=1)
 
 
@@ -40,15 +47,24 @@ def is_duration(values: pd.Series) -> bool:
     return values.dtype.kind == "m" or _mostly(values, _CLOCK)
 
 
-def is_compact_date(values: pd.Series) -> bool:
-    """Whether numbers are dates such as 20240131."""
-    head = values.head(1000).dropna()
-    return cells.is_numeric(head) and bool((head.between(1e7, 3e7) & _compact(head).notna()).all())
+def in_range(key: str, values: pd.Series) -> pd.Series:
+    return values.between(*_RANGES[key], inclusive="left")
 
 
-def _compact(numbers: pd.Series) -> pd.Series:
-    digits = numbers.round().astype("Int64").astype("str")
-    return pd.to_datetime(digits, errors="coerce", format="%Y%m%d")
+def assembled(fields: dict[str, pd.Series]) -> pd.Series:
+    """Dates from their fields, NaT where there is no such date. Without a year they are in 1970."""
+    given = pd.DataFrame({k: v.where(in_range(k, v)) for k, v in fields.items()})
+    years = _with_century(given.Y) if "Y" in given and given.Y.max() < 100 else given.get("Y", 1970)
+    given = given.assign(Y=years, m=given.get("m", 1), d=given.get("d", 1))
+    months = (12 * (given.Y - 1970) + given.m - 1).to_numpy().astype("M8[M]")
+    days = months + (given.d - 1).to_numpy().astype("m8[D]")
+    exists = days.astype("M8[M]") == months if "m" in fields else True
+    seconds = 86400 * (given.d % 1) + sum(given.get(k, 0) * unit for k, unit in _SECONDS.items())
+    return (days.astype("M8[us]") + as_duration(seconds)).where(seconds.notna() & exists)
+
+
+def as_duration(seconds: pd.Series) -> pd.Series:
+    return pd.Series((seconds * 1e6).round().to_numpy().astype("m8[us]"), seconds.index)
 
 
 def _fields(text: pd.Series, pattern: str) -> pd.DataFrame:
@@ -62,9 +78,7 @@ def to_dates(column: Column, table: Table) -> pd.Series:
     text = table[column]
     if text.dtype.kind == "M":
         return text
-    if cells.is_numeric(text):
-        dates = _compact(text)
-    elif _mostly(text := text.mask(text.isin(cells.MISSING)), _YEAR_LAST):
+    if _mostly(text := text.mask(text.isin(cells.MISSING)), _YEAR_LAST):
         dates = _with_year_last(_fields(text, _YEAR_LAST), column, table)
     else:
         form = "mixed" if _mostly(text, f".*({_MONTH}|[AP]M)") else "ISO8601"
@@ -73,19 +87,21 @@ def to_dates(column: Column, table: Table) -> pd.Series:
             text = text.replace({r"(:\d\d),": r"\1.", " UTC| GMT": "Z"}, regex=True)
         dates = pd.to_datetime(text, format=form, errors="coerce", utc=True, cache=False)
         dates = dates if is_zoned else dates.dt.tz_localize(None)
-    table.refuse(dates.isna() & text.notna(), column, _UNREADABLE)
+    table.refuse(dates.isna() & text.notna(), column, UNREADABLE)
     return dates
 
 
 def _with_year_last(fields: pd.DataFrame, column: Column, table: Table) -> pd.Series:
     """Dates such as 01/02/24, in the one order of day, month and year that all of them allow."""
     is_named = fields.b.str.isalpha().any()
-    fields["b"] = fields.b.str.lower().replace(_MONTHS) if is_named else fields.b
+    fields["b"] = fields.b.str.lower().replace(MONTHS) if is_named else fields.b
     a, b, c = (fields[key].astype(float) for key in "abc")
 
+    if c.nunique() == 100 and c.max() < 100:
+        raise SdeidError(f"The years in {column} span a century. Write them with four digits.")
+
     def reading(year: pd.Series, month: pd.Series, day: pd.Series) -> pd.Series:
-        year = _with_century(year, column) if c.max() < 100 else year
-        return _compact(1e4 * year + 100 * month + day)
+        return assembled({"Y": year, "m": month, "d": day})
 
     readings = [reading(c, b, a)] if is_named else [reading(c, a, b), reading(c, b, a)]
     fewest = min(dates.isna().sum() for dates in readings)
@@ -102,14 +118,12 @@ def _with_year_last(fields: pd.DataFrame, column: Column, table: Table) -> pd.Se
     if fields.clock.isna().all():
         return dates
     seconds = _seconds(_fields(fields.clock.fillna("0:00"), _CLOCK), in_minutes=False)
-    return dates + pd.to_timedelta((seconds * 1e6).round(), unit="us")
+    return dates + as_duration(seconds)
 
 
-def _with_century(years: pd.Series, column: Column) -> pd.Series:
+def _with_century(years: pd.Series) -> pd.Series:
     """Years of two digits, as close together as they can be, and the last not in the future."""
     seen = np.unique(years.dropna())
-    if len(seen) == 100:
-        raise SdeidError(f"The years in {column} span a century. Write them with four digits.")
     last, now = seen[np.argmax(np.diff(seen, append=seen[0] + 100))], datetime.date.today().year
     return now - (now - last) % 100 - (last - years) % 100
 
@@ -127,12 +141,14 @@ def to_seconds(column: Column, table: Table, is_time_of_day: bool, has_dt: bool)
     if text.dtype.kind == "m":
         return text.dt.total_seconds()
     fields = _fields(text, _CLOCK)
-    table.refuse(fields.a.isna() & text.notna() & ~text.isin(cells.MISSING), column, _UNREADABLE)
+    table.refuse(fields.a.isna() & text.notna() & ~text.isin(cells.MISSING), column, UNREADABLE)
     is_short = fields.a.notna() & fields.c.isna()
     # A stopwatch goes from 59:59 to 1:00:00, and only seconds have a fraction.
     has_seconds = fields.b.str.contains("[.,]").any() or fields.c.notna().any()
-    in_minutes = bool(has_seconds or re.search(r"(?<!:)\bm+:ss|\bmin", heading))
-    in_hours = is_time_of_day or fields.half.notna().any() or re.search(r"h:mm(?!:)|hour", heading)
+    in_minutes = bool(has_seconds or re.search(r"(?<!:)\bm+:?ss|\bmin", heading))
+    in_hours = (
+        is_time_of_day or fields.half.notna().any() or re.search(r"h:?mm(?!:|ss)|hour", heading)
+    )
     if not (in_minutes or in_hours or has_dt):
         remedy = "Head the column 'time (mm:ss)' or 'time (hh:mm)', or give dt=."
         table.refuse(
@@ -141,8 +157,13 @@ def to_seconds(column: Column, table: Table, is_time_of_day: bool, has_dt: bool)
     in_minutes = not in_hours and (in_minutes or float(fields.a.astype(float).max()) > 23)
     seconds = _seconds(fields, in_minutes)
     turn = 3600 if in_minutes and fields.c.isna().all() else 86400
+    return seconds if is_time_of_day else counted_on(seconds, turn)
+
+
+def counted_on(seconds: pd.Series, turn: int) -> pd.Series:
+    """The readings of a clock that starts again after so many seconds, as if it did not."""
     steps = seconds.dropna().diff() / turn
-    if is_time_of_day or steps.abs().median() > 1 / 24 or seconds.max() >= turn:
+    if steps.abs().median() > 1 / 24 or seconds.max() >= turn:
         return seconds
     return seconds - turn * steps.round().where(steps.abs() > 0.95, 0).cumsum()
 

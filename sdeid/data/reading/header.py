@@ -112,7 +112,11 @@ def combined(rows: list[Row]) -> Row:
         ]
     names = [index or ("frame" if is_pose else names[0] or headings.UNNAMED), *names[1:]]
     pairs = zip_longest(names, (unit.strip("()[]") for unit in units))
-    return [headings.as_written(f"{name} ({unit})" if unit else name) for name, unit in pairs]
+    return [headings.as_written(_with_unit(name, unit)) for name, unit in pairs]
+
+
+def _with_unit(name: str, unit: str) -> str:
+    return f"{name} ({unit})" if unit and not name.endswith((f"({unit})", f"[{unit}]")) else name
 
 
 def from_comments(comments: str, width: int) -> Row:

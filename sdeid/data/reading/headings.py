@@ -20,6 +20,7 @@ _UNITS = {
 }
 _UNIT = "|".join(_UNITS.values())
 _TIME = "t|time|times|timestamp|time stamp|datetime|date|position t|zeit|temps|tiempo|tempo|datum"
+_TIME += "|(?:yy)?yymm(?:dd)?(?:hh)?(?:mm)?(?:ss)?|hhmm(?:ss)?"
 _TRACK = "track|traj|trajectory|particle|path|trial|run|replicate|rep|realization|realisation"
 _TRACK += "|series|cell|subject|animal|individual|object|episode|movie|bead|walker"
 _NUMBERED = "( ?(id|no|nr|n|num|number|index|idx|local identifier))?"

@@ -5,12 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from sdeid.data.reading import cells, dates, headings
-from sdeid.data.reading.stamps import Stamps, find_time, has_fractions, read_stamps, rises
+from sdeid.data.reading import cells, dates, headings, limits
+from sdeid.data.reading.stamps import Stamps, find_time, read_stamps, rises
 from sdeid.data.reading.table import FILE, PART, Column, Options, Table, as_option
 from sdeid.errors import SdeidError
-
-_MAX_UNNAMED_STATES = 6  # more columns than this are as likely to be tracks
 
 
 @dataclass
@@ -71,7 +69,7 @@ def _is_label(values: pd.Series) -> bool:
         return not (
             dates.is_date(values) or dates.is_duration(values) or cells.holds_quantities(values)
         )
-    return cells.is_numeric(values) and not has_fractions(values)
+    return cells.is_numeric(values) and not cells.has_fractions(values)
 
 
 def _named_tracks(free: list[Column], table: Table) -> list[Column]:
@@ -167,7 +165,7 @@ def _refuse_doubtful(
     states: list[Column], stamps: Stamps | None, table: Table, has_tracks: bool
 ) -> None:
     is_unnamed = not any(headings.words(c.heading).strip("0123456789 ") for c in states)
-    is_wide = len(states) > _MAX_UNNAMED_STATES and is_unnamed
+    is_wide = len(states) > limits.MAX_UNNAMED_STATES and is_unnamed
     named_as_tracks = sum(headings.means(c.heading, headings.ONE_TRACK) for c in states) > 1
     named_as_tracks |= headings.are_replicates([c.heading for c in states])
     if (is_wide or named_as_tracks) and not has_tracks:

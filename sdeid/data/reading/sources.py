@@ -95,6 +95,8 @@ def _open_file(path: Path, name: str, options: Options) -> list[Table]:
             return [_open_workbook(path, name, options)]
         case ".parquet" | ".pq":
             return [_open_parquet(path, name)]
+        case ".mat" if options.layout != "rows":
+            return [arrays.from_matlab(_variables(path, name), name)]
         case ".mat" | ".h5" | ".hdf5" | ".hdf":
             return [arrays.from_mapping(_variables(path, name), name)]
         case ".nc" | ".nc4" | ".cdf":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from sdeid.data.reading import cells, dates, headings
+from sdeid.data.reading import cells, dates, fields, headings
 from sdeid.data.reading.table import FILE, PART, Column, Options, Table, listed
 from sdeid.errors import SdeidError
 
@@ -30,20 +30,26 @@ def find_time(
     table: Table, free: list[Column], has_tracks: bool, has_dt: bool
 ) -> tuple[list[Column], bool]:
     """The best of the `free` columns to order the rows by, and whether it only counts them."""
-    days = [column for column in free if dates.is_date(table[column])]
-    clocks = [column for column in free if dates.is_duration(table[column])]
     named = [column for column in free if _is_named_time(column, table)]
     named.sort(key=lambda column: (column.heading != "t_", column.heading != "t"))
-    if numeric := [column for column in named if column not in days + clocks]:
+    for column in named:
+        fields.spell_out(column, table)
+    days = sorted((c for c in free if dates.is_date(table[c])), key=lambda c: c not in named)
+    clocks = [column for column in free if dates.is_duration(table[column])]
+    numeric = [column for column in named if column not in days + clocks]
+    parts = fields.in_columns(table, free, bool(days))
+    # Beside a date and its fields, a column such as `month` only repeats what they say.
+    if numeric := [c for c in numeric if not parts or headings.means(c.heading, headings.TIME)]:
         return numeric[:1], False
-    if days or clocks:
-        return sorted(days, key=lambda column: column not in named)[:1] + clocks[:1], False
+    if days or clocks or parts:
+        of_day = [column for key, column in parts.items() if key in "Ymd" or not clocks]
+        return days[:1] + of_day + clocks[:1], False
     counters = [column for column in free if headings.means(column.heading, headings.COUNTER)]
     rising = [column for column in free if free[1:] and rises(table[column])]
     for column in rising:
         steps = table[column].head(_LOOKED_AT).diff()
         if is_index := headings.means(column.heading, headings.INDEX):
-            is_time = has_fractions(table[column])
+            is_time = cells.has_fractions(table[column])
         else:
             # Uneven steps may be those of a state that only grows, the more so if dt is given.
             is_even = np.isclose(steps, steps.quantile(0.5, "lower"), 1e-3, 0).mean() > 0.4
@@ -54,10 +60,6 @@ def find_time(
         if not has_tracks if is_index else is_time:
             counters.append(column)
     return counters[:1], True
-
-
-def has_fractions(values: pd.Series) -> bool:
-    return bool((values.head(_LOOKED_AT) % 1 > 0).any())
 
 
 def _is_named_time(column: Column, table: Table) -> bool:
@@ -89,23 +91,19 @@ def rises(column: pd.Series, share: float = 0.5) -> bool:
 def read_stamps(
     table: Table, columns: list[Column], is_counter: bool, track: list[Column], options: Options
 ) -> Stamps:
-    column, *clock = columns
-    if clock[1:] or (clock and not dates.is_duration(table[clock[0]])):
-        raise SdeidError("Give columns.time one column, or a date and a time of day.")
-    values, has_dt = table[column], options.dt is not None
-    if values.isna().all():
+    column, has_dt = columns[0], options.dt is not None
+    if table[column].isna().all():
         raise SdeidError(f"The times in {column} are all missing. Remove it, and give dt=.")
-    if dates.is_date(values) or ("dat" in column.heading.lower() and dates.is_compact_date(values)):
-        moments = dates.to_dates(column, table)
-        if clock:
-            seconds = dates.to_seconds(clock[0], table, True, has_dt)
-            moments = moments.dt.normalize() + pd.to_timedelta((seconds * 1e6).round(), unit="us")
-        tracks = track + table.having(FILE, PART)
+    for each in columns:
+        if not headings.means(each.heading, headings.COUNTER):
+            fields.spell_out(each, table)
+    if columns[1:] or dates.is_date(table[column]):
+        moments, tracks = _moments(columns, table, has_dt), track + table.having(FILE, PART)
         return _from_dates(columns, dates.in_utc(moments, options.timezone, tracks, column, table))
-    if dates.is_duration(values):
+    if dates.is_duration(table[column]):
         numbers, unit = dates.to_seconds(column, table, False, has_dt).to_numpy(), "s"
     else:
-        numbers, unit = table.numbers(column), headings.time_unit(column.heading)
+        numbers, unit = table.numbers(column, dates.UNREADABLE), headings.time_unit(column.heading)
     earliest = np.nanmin(numbers)
     if headings.means(column.heading, "date.*|time ?stamp") and 1e4 < earliest < 8e4:
         table.notes.append(f"If {column} holds a spreadsheet's dates, the time is days from 1900.")
@@ -116,6 +114,32 @@ def read_stamps(
         rounded = elapsed.round(int(-np.log10(4 * error)))
         elapsed = rounded if np.nanmax(np.abs(rounded - elapsed)) <= error else elapsed
     return Stamps(columns, elapsed, float(earliest), "" if is_counter else unit, is_counter)
+
+
+def _moments(columns: list[Column], table: Table, has_dt: bool) -> pd.Series:
+    """A date and perhaps a time of day, each in one column or in a column for each field."""
+    has_date = dates.is_date(table[columns[0]])
+    parts = fields.in_columns(table, columns, has_date)
+    clock = columns[-1] if dates.is_duration(table[columns[-1]]) else None
+    if len(columns) != has_date + len(parts) + bool(clock):
+        raise SdeidError(
+            "Give columns.time one column, a date and a time of day, or columns headed year, "
+            "month, day, hour, minute and second."
+        )
+    if parts:
+        moments = dates.assembled({key: fields.numbered(table[c]) for key, c in parts.items()})
+        is_bad = moments.isna() & table.frame[list(parts.values())].notna().all(axis=1)
+        table.refuse(is_bad, columns[0], f"begins no real time in {listed(columns)}. Correct it.")
+        seconds = (moments - pd.Timestamp(0)).dt.total_seconds()
+    if has_date:
+        moments = dates.to_dates(columns[0], table)
+    elif not parts.keys() & set("Ymd"):
+        return np.datetime64(0, "us") + dates.as_duration(dates.counted_on(seconds, 86400))
+    if clock:
+        seconds = dates.to_seconds(clock, table, True, has_dt)
+    elif not (has_date and parts and moments.equals(moments.dt.normalize())):
+        return moments
+    return moments.dt.normalize() + dates.as_duration(seconds)
 
 
 def _from_dates(columns: list[Column], series: pd.Series) -> Stamps:

@@ -10,6 +10,10 @@ import pandas as pd
 from sdeid.data.reading import cells, limits
 from sdeid.errors import SdeidError, require_count, unknown
 
+_NO_NUMBER = (
+    "is not a finite number. Correct or empty it, or choose other columns with columns.state=[...]."
+)
+
 
 @dataclass(frozen=True)
 class Columns:
@@ -122,13 +126,12 @@ class Table:
         first, *others = (cells.as_text(self[column].iloc[rows]) for column in columns)
         return sum((":" + text for text in others), first)
 
-    def numbers(self, column: Column) -> np.ndarray:
+    def numbers(self, column: Column, complaint: str = _NO_NUMBER) -> np.ndarray:
         """A column that must hold finite numbers, with NaN where they are missing."""
         values = self[column]
         values, is_stray = cells.to_numbers(values) if cells.is_text(values) else (values, False)
         is_bad = np.isinf(values) | is_stray if cells.is_numeric(values) else values.notna()
-        remedy = "Correct or empty it, or choose other columns with columns.state=[...]."
-        self.refuse(is_bad, column, f"is not a finite number. {remedy}")
+        self.refuse(is_bad, column, complaint)
         return values.to_numpy()
 
     def refuse(self, is_bad: Any, column: Column, complaint: str) -> None:
