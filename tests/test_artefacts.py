@@ -42,6 +42,19 @@ def regression(data, *powers):
     return weights / STEP, squares[0] / len(x) / STEP
 
 
+def outbreaks():
+    """Counts that range from none to thousands, with the noise of a birth and death process."""
+    random, x = np.random.default_rng(0), np.full(3000, 5.0)
+    for k in range(1, len(x)):
+        x[k] = random.poisson(0.1 + x[k - 1] * np.exp(0.4 * np.sin(k / 30) - x[k - 1] / 3000))
+    return x[None]
+
+
+def jumps(share):
+    random = np.random.default_rng(0)
+    return random.exponential(50, (1, 3000)) * (random.random(3000) < share)
+
+
 SEASON = np.sin(np.arange(400) * STEP * 2 * np.pi / np.array([[0.47], [7.3]]))[:, None]
 PLAIN = {
     "walks": lambda: relaxing(20, 400, rate=0),
@@ -59,6 +72,16 @@ PLAIN = {
     "slow forcing": lambda: relaxing(50, 400) + 5 * SEASON[1],
     "one start": lambda: relaxing(500, 100) + 20 * 0.9 ** np.arange(100),
     "wells": lambda: wells(20, 400),
+    "counts": outbreaks,
+    "logarithms of counts": lambda: np.log1p(outbreaks()),
+    "a price that waits": lambda: (
+        (jumps(0.3) * np.sign(relaxing(3000, rate=10))).round().cumsum(1) / 4
+    ),
+    "one long rest": lambda: np.c_[np.zeros((1, 1000)), np.abs(relaxing(1, 2000))],
+    "a dead band": lambda: np.where(np.abs(x := relaxing(1, 3000)) < 0.4, 0, x),
+    "recessions": lambda: scipy.signal.lfilter([1], [1, -0.95], jumps(0.1)).round(1),
+    "plateaus": lambda: np.tanh(4 * np.sin(np.cumsum(1 + relaxing(1, 3000) / 9, 1) / 20)).round(4),
+    "rounded alike": lambda: (100 * np.cos(np.arange(400) / 9) + relaxing(20, 400) / 6).round(),
 }
 
 
@@ -79,6 +102,17 @@ def test_filled_rows_are_dropped(form, factor, is_held):
     assert not (kept % factor).any()
     assert len(kept) > 0.97 * len(true)
     assert not findings(values, filled=False)
+
+
+def test_values_that_were_held_at_random_are_dropped():
+    table = pd.Series(relaxing(2000)).mask(np.random.default_rng(1).random(2000) < 0.3).iloc[1:]
+    kept = measured(table.ffill().to_numpy()).tracks.states[0]
+    assert kept.tolist() == table.dropna().tolist()
+
+
+def test_coarse_states_that_are_only_close_are_both_kept():
+    x = 10 * relaxing(3000, rate=0.1)
+    assert not findings(np.c_[x, x + relaxing(3000, seed=1)].round())
 
 
 def test_filled_gaps_and_a_slow_channel():

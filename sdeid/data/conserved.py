@@ -47,7 +47,6 @@ def _first_relation(recording: Recording) -> Relation | None:
     heads = np.flatnonzero(tracks.first)[tracks.first.cumsum(0).numpy() - 1]
     moved = values - values[:, heads]
     grains = np.stack(list(map(last_digit, values, sizes)))
-    grains += grains[:, heads]
     scaled = moved / sizes[:, None]
     products = scaled @ scaled.T
     for j in range(1, len(values)):
@@ -59,8 +58,11 @@ def _first_relation(recording: Recording) -> Relation | None:
         for digits in range(1, 15):
             weights = np.where(np.abs(fitted) < 10.0**-digits, 0, fitted * sizes[j] / sizes)
             weights = np.char.mod(f"%.{digits}g", weights).astype(float)
-            rest, rounding = np.abs(weights @ moved), np.abs(weights) @ grains
-            if (rest <= rounding).all():
+            rest, rounding = weights @ moved, np.abs(weights) @ (grains + grains[:, heads])
+            # An error of rounding has a variance of grain² / 12. Twice that is a state's own noise.
+            scatter = rest - (np.bincount(heads, rest) / np.bincount(heads).clip(1))[heads]
+            is_quiet = (scatter**2).sum() <= 2 * (weights**2 @ grains**2).sum() / 12
+            if is_quiet and (np.abs(rest) <= rounding).all():
                 return Relation(j, weights, float(rounding.max()))
     return None
 

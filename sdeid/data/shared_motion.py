@@ -20,6 +20,7 @@ import torch
 from numpy.polynomial import chebyshev
 
 from sdeid.chance import critical_gain
+from sdeid.data.digits import last_digit
 from sdeid.data.tracks import Tracks
 
 LEVEL = 1e-4  # of the tests for a shared walk, for a forcing, and for where the drift acts
@@ -83,7 +84,7 @@ def without_shared_motion(
         own = rows[np.isfinite(values[rows] + values[rows + 1])]
         steps = _Steps(clock, own, ticks[own], values[own], values[own + 1] - values[own])
         forcing = _forcing(steps)
-        if not _shares_a_walk(steps, forcing):
+        if not _shares_a_walk(steps, forcing) or _share_their_rounding(steps):
             continue
         path, found[j] = _stage(steps, forcing)
         if found[j].is_removed:
@@ -135,6 +136,12 @@ def _shares_a_walk(steps: _Steps, forcing: np.ndarray) -> bool:
     return bool(
         excess > np.sqrt(2 * critical_gain(LEVEL)) and shared > NEGLIGIBLE * own and is_rough
     )
+
+
+def _share_their_rounding(steps: _Steps) -> bool:
+    """Tracks that lie within a digit of each other are rounded alike."""
+    grain = last_digit(steps.positions, np.abs(steps.changes).mean())
+    return bool(np.mean(np.abs(steps.apart(steps.positions)) < grain) > 0.5)
 
 
 def _stage(steps: _Steps, forcing: np.ndarray) -> tuple[np.ndarray, SharedMotion]:
