@@ -1,4 +1,4 @@
-"""Unlinked samples of a population at a few times, as cytometry gives, reduced to their moments."""
+"""Unlinked samples of a population at a few times, as cytometry gives, and their moments."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class Snapshots:
     thirds: Tensor  # (d, snapshots)
     inputs: Tensor  # (inputs, snapshots)
     box: Tensor  # (2, d): around all the samples
+    samples: tuple[Tensor, ...]  # each (d, n), shuffled so that the first few are a fair sample
 
     @classmethod
     def of(cls, clouds: list[Tensor], times: Tensor, first: Tensor, inputs: Tensor) -> Snapshots:
@@ -39,7 +40,9 @@ class Snapshots:
         counts = torch.tensor([cloud.shape[1] for cloud in clouds])
         box = torch.stack(torch.cat(clouds, dim=1).aminmax(dim=1))
         summaries = moments, torch.stack(errors), torch.stack(thirds, 1)
-        return cls(times, first, counts, *summaries, inputs, box)
+        generator = torch.Generator().manual_seed(0)
+        samples = tuple(x[:, torch.randperm(x.shape[1], generator=generator)] for x in clouds)
+        return cls(times, first, counts, *summaries, inputs, box, samples)
 
     @property
     def beginnings(self) -> Tensor:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,49 +12,44 @@ from torch import Tensor
 
 from sdeid.data.design import Design
 from sdeid.data.snapshots import Snapshots
-from sdeid.errors import SdeidError
+from sdeid.errors import Diverged, SdeidError
 from sdeid.learners.base import Method, Training
+from sdeid.learners.carried_snapshots import (
+    MOST_CARRIED,
+    CarriedSnapshots,
+    Paths,
+    feature_count,
+)
 from sdeid.learners.equations import Progress
-from sdeid.learners.penalised import damping_scales, joint_prior
+from sdeid.learners.gaussian_snapshots import FLOOR, GaussianSnapshots
+from sdeid.learners.penalised import joint_prior
 from sdeid.learners.transition.warm_start import WarmStart
 from sdeid.models.build import assemble, bounding_box
 from sdeid.models.fitted import FittedSDE
-from sdeid.models.formula import Formulas
+from sdeid.models.formula import Formula, Formulas
 from sdeid.models.sparse import Sparse
 from sdeid.optim import evidence
-from sdeid.optim.levenberg_marquardt import (
-    LevenbergMarquardt,
-    Objective,
-    Quadratic,
-    factorise,
-    inverse,
-)
-from sdeid.resources import require_memory
+from sdeid.optim.levenberg_marquardt import LevenbergMarquardt, factorise, inverse
 from sdeid.sde.matrices import diagonal, lower_triangle, symmetric
 from sdeid.sde.structure import Structure
-from sdeid.sde.time_scale import pace
 from sdeid.statespace.cells import Cells
 from sdeid.statespace.model import StateSpaceModel
-from sdeid.statespace.propagation import Propagator, entries_among
 
-ROUNDS = 4  # of new weights
-STEP = 0.4  # of the integration, in the model's own time scale
-MOST_STEPS = 40  # in the longest interval
-DIFFERENCE = 1e-5  # for derivatives, in the clouds' usual deviations
-FLOOR = 1e-3  # the least sampling error, in the same units; identical samples have none
+GAUSSIAN_ROUNDS = 3  # of new weights
+CARRIED_ROUNDS = 4
+MOST_DIRECTIONS = 16  # in which the carried samples move a model that is not a formula
+POOR_START = 5.0  # the misfit beyond which another start is tried
+SPEEDS = (0.5, 0.25, 2.0)  # difference quotients misjudge a rate that is fast for the intervals
 
 
 @dataclass(frozen=True, kw_only=True)
 class SnapshotSpinode(Method):
-    """Carry each snapshot's mean and covariance, yₖ, to the next time by SPINODE's sigma points:
-
-        rₖ = yₖ₊₁ − Φ(yₖ; θ),    Cov[rₖ] = Sₖ₊₁ + Aₖ Sₖ Aₖᵀ,    Cov[rₖ₊₁, rₖ] = −Aₖ₊₁ Sₖ₊₁,
-
-    and minimise rᵀ Cov[r]⁻¹ r. Sₖ is the sampling covariance of yₖ, and Aₖ = ∂Φ / ∂yₖ. Unlike paths
+    """Carry each snapshot to the next time, and minimise rᵀ Cov[r]⁻¹ r of the moments' residuals:
+    first as if the clouds were Gaussian, and then by carrying the samples themselves. Unlike paths
     from one start, the samples are new at each time, so both ends' errors count in full.
 
-    It assumes independent samples, clouds with one hump, and no measurement noise. An iteration
-    carries intervals × parameters clouds, however many samples there are.
+    It assumes independent samples and no measurement noise. `GaussianSnapshots` and
+    `CarriedSnapshots` give the equations and their costs.
     """
 
     def design(self, design: Design, structure: Structure) -> Design:
@@ -81,43 +77,105 @@ class SnapshotSpinode(Method):
     ) -> Progress:
         training = self.suited(training)
         assert isinstance(training.optimizer, LevenbergMarquardt)
-        model = _start(data, self.assumed(structure), training)
-        symbolic = all(function.symbolic for function in model.functions())
-        ties = StateSpaceModel(model).directions(torch.ones_like(model.theta(), dtype=torch.bool))
-        theta = model.theta() @ ties / ties.sum(0)
-        for number in range(ROUNDS):
-            # The start's G is a guess, so at first the covariances count only roughly.
-            equations = _Equations(data, model, ties, rough=not number)
-            prior = joint_prior(model.functions())
-            precision = torch.zeros_like(theta) if symbolic else prior.precision
-            theta, local = training.optimizer.minimise(equations, theta, precision)
-            model, spent = equations.model_at(theta), float(len(theta))
-            if not symbolic:
-                prior, posterior = evidence.tune(
-                    prior, local, theta, 3 if number < ROUNDS - 1 else 0
-                )
-                sizes = [len(function.settings) for function in model.functions()]
-                pairs = zip(model.functions(), prior.settings.split(sizes), strict=True)
-                model = model.with_functions([replace(f, settings=s) for f, s in pairs])
-                spent = float(posterior.determined.sum())
-            count = len(data.beginnings) * len(data.moments)
-            if symbolic and spent >= count:
-                raise SdeidError(
-                    f"The snapshots give {count} equations for {len(theta)} constants. "
-                    "Add times or populations, or fix some constants."
-                )
-            misfit = 2 * local.loss / max(1, count - spent)
-            training.report(Progress("refine" if number else "start", misfit, model, misfit))
-        covariance = inverse(local.curvature / max(1, misfit) + precision.diag())
-        return Progress(
-            "final", misfit, replace(model, posterior=ties @ covariance @ ties.T), misfit
+        best = None
+        for start in _starts(data, self.assumed(structure), training):
+            try:
+                found = _fit_gaussian(data, start, training.optimizer)
+            except Diverged:
+                if best is None:
+                    raise
+                continue
+            # An alias fits as well as the truth, so a later start has to do clearly better.
+            if best is None or found.misfit < best.misfit / 2:
+                best = found
+                training.report(Progress("start", best.misfit, best.model, best.misfit))
+            if best.misfit < POOR_START:
+                break
+        assert best
+        return _fit_carried(data, best, training.optimizer)
+
+
+class _Rough(NamedTuple):
+    model: FittedSDE
+    misfit: float
+    ties: Tensor  # θ is this times the unknowns, which the rest are of
+    unknowns: Tensor
+    curvature: Tensor
+    precision: Tensor  # of the prior
+
+
+def _is_symbolic(model: FittedSDE) -> bool:
+    return all(function.symbolic for function in model.functions())
+
+
+def _fit_gaussian(data: Snapshots, model: FittedSDE, optimizer: LevenbergMarquardt) -> _Rough:
+    symbolic, count = _is_symbolic(model), len(data.beginnings) * len(data.moments)
+    ties = StateSpaceModel(model).directions(torch.ones_like(model.theta(), dtype=torch.bool))
+    theta = model.theta() @ ties / ties.sum(0)
+    if symbolic and len(theta) >= count:
+        raise SdeidError(
+            f"The snapshots give {count} equations for {len(theta)} constants. "
+            "Add times or populations, or fix some constants."
         )
+    for number in range(GAUSSIAN_ROUNDS):
+        # The start's G is a guess, so at first the covariances count only roughly.
+        equations = GaussianSnapshots(data, model, ties, rough=not number)
+        prior = joint_prior(model.functions())
+        precision = torch.zeros_like(theta) if symbolic else prior.precision
+        theta, local = optimizer.minimise(equations, theta, precision)
+        model, spent = equations.model_at(theta), float(len(theta))
+        if not symbolic:
+            prior, posterior = evidence.tune(prior, local, theta, 3)
+            sizes = [len(function.settings) for function in model.functions()]
+            pairs = zip(model.functions(), prior.settings.split(sizes), strict=True)
+            model = model.with_functions([replace(f, settings=s) for f, s in pairs])
+            spent, precision = float(posterior.determined.sum()), prior.precision
+    misfit = 2 * local.loss / max(1, count - spent)
+    return _Rough(model, misfit, ties, theta, local.curvature, precision)
+
+
+def _fit_carried(data: Snapshots, rough: _Rough, optimizer: LevenbergMarquardt) -> Progress:
+    """In coordinates z whose standard errors are about 1, and whose prior is diagonal. A flexible
+    model moves only in those that the data inform most."""
+    if _is_symbolic(rough.model):
+        sizes = rough.curvature.diagonal()
+        axes, precision, free = (
+            sizes.where(sizes > 0, 1).rsqrt().diag(),
+            rough.precision,
+            len(sizes),
+        )
+    else:
+        root = torch.linalg.inv(factorise(rough.curvature + rough.precision.diag()))
+        precision, turn = torch.linalg.eigh(root * rough.precision @ root.T)
+        axes, precision, free = root.T @ turn, precision.clamp_min(0), MOST_DIRECTIONS
+    z, precision = torch.linalg.solve(axes, rough.unknowns)[:free], precision[:free]
+    moving, fixed = (rough.ties @ axes).tensor_split([free], dim=1)
+    origin = rough.model.theta() - moving @ z
+
+    def model_at(z: Tensor) -> FittedSDE:
+        return rough.model.with_theta(origin + moving @ z)
+
+    for _ in range(CARRIED_ROUNDS):
+        equations, before = CarriedSnapshots(data, model_at(z), model_at), z
+        z, local = optimizer.minimise(equations, z, precision, enough=optimizer.tolerance / 10)
+        # The weights hardly change within a few standard errors.
+        if (z - before) @ local.curvature @ (z - before) < 4 * len(z):
+            break
+    spent = float((inverse(local.curvature + precision.diag()) * local.curvature).sum())
+    misfit = 2 * local.loss / max(1, equation_count(data) - spent)
+    covariance = inverse(local.curvature / max(1, misfit) + precision.diag())
+    posterior = moving @ covariance @ moving.T + fixed @ fixed.T
+    return Progress("final", misfit, replace(model_at(z), posterior=posterior), misfit)
+
+
+def equation_count(data: Snapshots) -> int:
+    return len(data.beginnings) * feature_count(data)
 
 
 def misfit_of(model: FittedSDE, data: Snapshots) -> float:
     """χ² for each equation, of a model that is not refitted."""
-    equations = _Equations(data, model, torch.eye(len(model.theta())).double(), rough=False)
-    return 2 * equations.loss(model.theta()) / (len(data.beginnings) * len(data.moments))
+    equations = CarriedSnapshots(data, model, model.with_theta)
+    return 2 * equations.loss(model.theta()) / equation_count(data)
 
 
 class Course(NamedTuple):
@@ -127,32 +185,37 @@ class Course(NamedTuple):
 
 
 def course(model: FittedSDE, data: Snapshots, first: int, end: float, count: int = 80) -> Course:
-    """The model's moments, carried on from one snapshot alone."""
-    d, origin = model.structure.dimension, float(data.times[first])
-    propagator, step = _propagator(model, data), data.times.new_tensor([(end - origin) / count])
-    inputs, y = _inputs(model, data)[:, first, None], data.moments[:, first, None]
-    clouds, third = [(y[:d], symmetric(y[d:], d))], data.thirds[:, first, None]
-    for k in range(count):
-        carried = propagator.carry(*clouds[-1], propagator.later(inputs, k * step), step, third)
-        clouds, third = [*clouds, carried[:2]], carried.cumulants[:d]
-    means, covariances = (torch.cat(parts, dim=-1) for parts in zip(*clouds, strict=True))
-    return Course(origin + step * torch.arange(count + 1), means, diagonal(covariances).sqrt())
+    """The moments of the model's paths from one snapshot's samples, at `count` times or more."""
+    origin = data.times[first, None]
+    paths = Paths.of(data, model, torch.tensor([first]), end - origin, MOST_CARRIED)
+    paths = replace(paths, steps=max(count, paths.steps))
+    clouds = itertools.chain([data.samples[first]], (x.flatten(1) for x in paths.walk(model)))
+    deviations, means = zip(*(torch.std_mean(cloud, 1) for cloud in clouds), strict=True)
+    times = origin + (end - origin) * torch.linspace(0, 1, paths.steps + 1)
+    return Course(times, torch.stack(means, 1), torch.stack(deviations, 1))
 
 
-def _inputs(model: FittedSDE, data: Snapshots) -> Tensor:
-    return torch.cat([data.inputs, data.times[None]]) if model.structure.timed else data.inputs
+def _starts(data: Snapshots, structure: Structure, training: Training) -> Iterator[FittedSDE]:
+    """The user's own constants first, and then the regression's, at several speeds."""
+    regressed, family = _regressed(data, structure, training), training.families[0]
+    if isinstance(family, Formulas) and family.start:
+        yield _with_constants(regressed, family.start)
+        yield _with_constants(regressed, dict.fromkeys(family.words(), 1.0) | family.start)
+    yield regressed
+    for speed in SPEEDS if isinstance(family, Formulas) else ():
+        yield regressed.with_theta(speed * regressed.theta("drift"), "drift")
 
 
-def _propagator(model: FittedSDE, data: Snapshots) -> Propagator:
-    d, longest = model.structure.dimension, float(data.times.diff()[data.beginnings].max())
-    centres = torch.cat([data.moments[:d], _inputs(model, data)])
-    step = max(STEP / pace(model, centres), longest / MOST_STEPS)
-    entries = entries_among(range(d if model.noise_functions else 0))
-    settings = step, True, (), model.structure.timed
-    return Propagator(model.kramers_moyal_of_all, data.box, entries, *settings)
+def _with_constants(model: FittedSDE, values: dict[str, float]) -> FittedSDE:
+    functions = list(model.functions())
+    for k, function in enumerate(functions):
+        if isinstance(function, Formula):
+            theta = list(map(values.get, function.constants, function.theta.tolist()))
+            functions[k] = replace(function, theta=function.theta.new_tensor(theta))
+    return model.with_functions(functions)
 
 
-def _start(data: Snapshots, structure: Structure, training: Training) -> FittedSDE:
+def _regressed(data: Snapshots, structure: Structure, training: Training) -> FittedSDE:
     """By regression on the means' difference quotients, and on the G that would build up the
     later snapshot's variances since the population's first."""
     d, k = structure.dimension, data.beginnings
@@ -180,103 +243,3 @@ def _start(data: Snapshots, structure: Structure, training: Training) -> FittedS
     cells = Cells((points[:, k] + points[:, k + 1]) / 2, misses, doubts, box)
     family, generator = training.families[0], torch.Generator().manual_seed(training.seed)
     return WarmStart(source, cells, structure, None, generator).by(family, "both", False)
-
-
-class _Equations(Objective):
-    """With the weights and the integration step of one model. θ is `ties` times the unknowns."""
-
-    def __init__(self, data: Snapshots, model: FittedSDE, ties: Tensor, rough: bool) -> None:
-        self._data, self._model, self._ties = data, model, ties
-        self._propagator, self._k = _propagator(model, data), data.beginnings
-        d, q, count = model.structure.dimension, len(data.moments), len(self._k)
-        size = 32 * ((q * len(data.times)) ** 2 + count * (len(ties) + q) * 20 * q * d)
-        require_memory(size, torch.device("cpu"), "These snapshots", "Use fewer states or times.")
-        usual = diagonal(symmetric(data.moments[d:], d)).mean(1).sqrt()
-        usual = usual.maximum(FLOOR * data.box.diff(dim=0)[0])
-        self._units = torch.cat([usual, lower_triangle(usual[:, None] * usual)])
-
-        shifts = DIFFERENCE * torch.cat([self._units.diag(), usual.new_zeros(q, 1)], dim=1)
-        ends = self._carried(self._propagator, shifts)
-        slopes = (ends[..., :-1] - ends[..., -1:]) / shifts.diagonal()
-        links, every = usual.new_zeros(count, q, len(data.times), q), torch.arange(count)
-        links[every, :, self._k] = -slopes.transpose(0, 1).nan_to_num(0, 0, 0)
-        links[every, :, self._k + 1] = torch.eye(q).to(links)
-        errors = data.errors + (FLOOR * self._units).square().diag()
-        if rough:
-            variances = diagonal(symmetric(data.moments[d:], d))
-            errors[:, d:, d:] += torch.diag_embed(lower_triangle(variances[:, None] * variances).T)
-        links = links.view(count * q, -1)
-        self._factor = factorise(links @ torch.block_diag(*errors) @ links.T)
-
-    def model_at(self, theta: Tensor) -> FittedSDE:
-        return self._model.with_theta(self._ties @ theta)
-
-    def loss(self, theta: Tensor) -> float:
-        propagator = replace(
-            self._propagator, kramers_moyal=self.model_at(theta).kramers_moyal_of_all
-        )
-        ends = self._carried(propagator, self._units.new_zeros(len(self._units), 1))
-        return float(self._misses(ends).square().sum()) / 2
-
-    def linearise(self, theta: Tensor) -> Quadratic:
-        """By forward differences, all in one batch: a column for each interval and parameter, in
-        which f and G are changed to first order. The last column of an interval is unchanged."""
-        model, d, count = self.model_at(theta), self._model.structure.dimension, len(theta)
-        responses = functools.partial(self._responses, model)
-        centres = torch.cat([self._data.moments[:d], _inputs(model, self._data)])
-        sizes = responses(centres) / self._units[: len(model.kramers_moyal(centres)), None]
-        sizes = sizes.abs().amax((0, 1)) * self._data.times.diff()[self._k].mean()
-        steps = torch.nn.functional.pad(DIFFERENCE / sizes.where(sizes > 0, 1), (0, 1))
-
-        def changed(points: Tensor) -> Tensor:
-            labels = points[d, 0].long()
-            points = torch.cat([points[:d], points[d + 1 :]])
-            parameters = labels % (count + 1)
-            _, owners, numbers = (labels // (count + 1)).unique_consecutive(True, True)
-            shared = responses(points[..., numbers.cumsum(0) - 1].flatten(1))
-            shared = shared.unflatten(0, (points.shape[1], -1))
-            change = shared[:, owners, :, parameters.clamp_max(count - 1)].permute(2, 1, 0)
-            return model.kramers_moyal_of_all(points) + change * steps[parameters]
-
-        propagator = replace(self._propagator, kramers_moyal=changed)
-        ends = self._carried(
-            propagator, theta.new_zeros(len(self._units), count + 1), labelled=True
-        )
-        misses = self._misses(ends[..., -1:])[:, 0]
-        jacobian = self._whitened((ends[..., :-1] - ends[..., -1:]) / steps[:-1])
-        return Quadratic(float(misses @ misses) / 2, misses @ jacobian, jacobian.T @ jacobian)
-
-    def metric(self, curvature: Tensor) -> Tensor:
-        if len(self._ties) != len(curvature):
-            return super().metric(curvature)
-        return damping_scales(self._model.functions(), curvature).diag()
-
-    def _responses(self, model: FittedSDE, points: Tensor) -> Tensor:
-        """Of f and G to the unknowns, (n, rows, unknowns)."""
-        blocks = model.jacobian(points[..., None], points.new_ones(1), "both")
-        rows = len(self._units) if model.noise_functions else model.structure.dimension
-        pad = torch.nn.functional.pad
-        parts = [pad(values, (0, 0, span.start, rows - span.stop)) for span, values in blocks]
-        return torch.cat(parts, dim=2) @ self._ties
-
-    def _carried(self, propagator: Propagator, shifts: Tensor, labelled: bool = False) -> Tensor:
-        """Φ of each interval's beginning plus each column of `shifts`: (q, intervals, columns).
-        If `labelled`, the first input numbers the clouds."""
-        data, d, columns = self._data, self._model.structure.dimension, shifts.shape[1]
-        k = self._k.repeat_interleave(columns)
-        y, inputs = (
-            data.moments[:, k] + shifts.repeat(1, len(self._k)),
-            _inputs(self._model, data)[:, k],
-        )
-        if labelled:
-            inputs = torch.cat([torch.arange(len(k)).to(y)[None], inputs])
-        durations = data.times.diff()[k]
-        end = propagator.carry(y[:d], symmetric(y[d:], d), inputs, durations, data.thirds[:, k])
-        return torch.cat([end.mean, lower_triangle(end.covariance)]).unflatten(1, (-1, columns))
-
-    def _misses(self, ends: Tensor) -> Tensor:
-        return self._whitened(ends - self._data.moments[:, self._k + 1, None])
-
-    def _whitened(self, values: Tensor) -> Tensor:
-        columns = values.transpose(0, 1).flatten(0, 1)
-        return torch.linalg.solve_triangular(self._factor, columns, upper=False)

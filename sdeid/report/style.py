@@ -130,6 +130,11 @@ def png(figure: Figure) -> bytes:
     for axes in figure.axes:
         for text, width in ((axes.xaxis.label, LINE), (axes.yaxis.label, 24), (axes.title, LINE)):
             text.set_text(wrapped(text.get_text(), width))
+        if axes.get_title():
+            formatter = axes.yaxis.get_major_formatter()
+            formatter.set_locs(axes.yaxis.get_majorticklocs())
+            if formatter.get_offset():  # a factor such as 1e−7 stands on the title's line
+                axes.title.set_y(1.07)
     buffer = io.BytesIO()
     # savefig would draw it twice.
     FigureCanvasAgg(figure).print_png(buffer, pil_kwargs={"compress_level": 3})

@@ -15,7 +15,7 @@ from sdeid.runner.assessing import assessed, result_of
 from sdeid.runner.choices import MODEL_KEYS, build_families, build_learner, is_module
 from sdeid.runner.fitting import Fitting, fit_measurements
 from sdeid.runner.schema import given
-from sdeid.runner.snapshots import LAYOUT, SnapshotData, misfit_warning
+from sdeid.runner.snapshots import LAYOUT, SnapshotData
 
 
 def fit(source: Source, settings: dict[str, Any], model_keys: dict[str, Any]) -> Result:
@@ -37,7 +37,7 @@ def fit(source: Source, settings: dict[str, Any], model_keys: dict[str, Any]) ->
     read, device = time.perf_counter(), str(settings["device"])
     if isinstance(data, SnapshotData):
         result, metrics = data.fitted(data.fitting(learner, training, device))
-        fitted, warning = time.perf_counter(), misfit_warning(metrics["misfit"])
+        fitted, warning = time.perf_counter(), data.warning(metrics["misfit"])
     else:
         fit = fit_measurements(Fitting.checked(learner, training, device, data.structure), data)
         fitted, metrics = time.perf_counter(), fit.metrics()

@@ -14,7 +14,7 @@ from sdeid.runner.plan import Subject
 from sdeid.runner.record import Record, log
 from sdeid.runner.reporting import Figures, report
 from sdeid.runner.schema import Config
-from sdeid.runner.snapshots import SnapshotData, misfit_warning
+from sdeid.runner.snapshots import SnapshotData
 
 Metrics = dict[str, Any]
 
@@ -89,7 +89,7 @@ def identify_snapshots(
         export_equations(model, record.folder)
         if subject and subject.has_truth:
             metrics |= field_errors(subject.system, model)
-    if warning := misfit_warning(metrics["misfit"]):
+    if warning := data.warning(metrics["misfit"]):
         log.warning("%s", warning)
 
     def figures() -> Figures:

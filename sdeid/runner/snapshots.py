@@ -5,11 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
+from sdeid.chance import chi_squared_tail
 from sdeid.data.measurements import Source, declared, require_columns
 from sdeid.data.snapshots import Snapshots
 from sdeid.errors import SdeidError
 from sdeid.learners.base import Method, Training
-from sdeid.learners.snapshots import SnapshotSpinode
+from sdeid.learners.snapshots import SnapshotSpinode, equation_count
 from sdeid.learners.spinode import Spinode
 from sdeid.models.formula import Formulas
 from sdeid.result.result import Reading, Result
@@ -17,7 +20,8 @@ from sdeid.runner.fitting import Fitting
 from sdeid.sde.structure import TIME, Structure
 
 LAYOUT = "snapshots"
-POOR_MISFIT = 3.0
+POOR_MISFIT = 1.5
+LEVEL = 1e-4  # the chance of such a misfit, below which a run warns
 
 
 @dataclass(frozen=True)
@@ -75,11 +79,11 @@ class SnapshotData:
         step = float(data.times.diff()[data.beginnings].median())
         return Reading(tuple(self.notes), step, None, int(data.first.sum()), int(data.counts.sum()))
 
-
-def misfit_warning(misfit: float) -> str | None:
-    if misfit < POOR_MISFIT:
-        return None
-    return (
-        f"The snapshots' residuals are {misfit:.3g} times what sampling explains. Check the "
-        "formulas, or give their constants' rough values in model.start."
-    )
+    def warning(self, misfit: float) -> str | None:
+        count = equation_count(self.snapshots)
+        if misfit < POOR_MISFIT or chi_squared_tail(torch.tensor(misfit * count), count) > LEVEL:
+            return None
+        return (
+            f"The snapshots' residuals are {misfit:.3g} times what sampling explains. Check the "
+            "formulas, or give their constants' rough values in model.start."
+        )

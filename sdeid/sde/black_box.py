@@ -28,6 +28,7 @@ PROBE_TIMES = 1e-12, 1e12  # the range in which a horizon is looked for
 # The share of the domain that a path crosses in a natural horizon. It is half of what a system of
 # formulas gets, since here the horizon cannot be shortened at the starts that are fast.
 REACH = 1 / 8
+STRIDE = 0.45  # of a turn: a step this long suggests others that passed half of one
 FLAGS = ("hamiltonian", "forces", "potential")
 NEEDLESS = (
     "drift",
@@ -54,6 +55,11 @@ class BlackBox(SDE):
         usual = 1 if definition.hamiltonian else len(states)
         noises = usual if definition.noises is None else definition.noises
         require_count("system.noises", noises, least=0, most=len(states))
+        if 0 < noises < len(states) and not definition.hamiltonian:
+            raise SdeidError(
+                f"system.noises={noises} cannot be imposed: without hamiltonian: true, the whole "
+                "of G is fitted, whatever its rank. Leave it out, or set it to 0 for no noise."
+            )
         structure = Structure(
             states,
             noises,
@@ -151,6 +157,9 @@ class BlackBox(SDE):
                 f"{who} returned NaN or infinity at t = {times[row]:.6g}, from {start}. Correct "
                 "it, narrow system.domain, or shorten design.horizon."
             )
+        for name in self.structure.angles:
+            j = self.structure.states.index(name)
+            paths[..., j] = self._unwrapped(name, x0[:, j], paths[..., j])
         sizes = self.box[:, : x0.shape[1]].abs().amax(0).numpy()
         if (np.abs(paths[0] - x0) > 1e-6 * sizes).any():  # single precision will do
             raise SdeidError(
@@ -158,6 +167,20 @@ class BlackBox(SDE):
                 "time, times[0] included."
             )
         return paths
+
+    def _unwrapped(self, name: str, start: np.ndarray, angles: np.ndarray) -> np.ndarray:
+        """An angle, (times, n), continued by the shorter way round if it was kept within a turn."""
+        period = self.structure.period(name)
+        if len(angles) > 1 and np.ptp(angles[1:]) > (1 + 1e-6) * period:
+            return angles
+        continued = np.unwrap(np.vstack([start, angles]), period=period, axis=0)
+        steps = np.abs(np.diff(continued, axis=0))
+        if (np.abs(continued[1:] - angles) > period / 2).any() and steps.max() > STRIDE * period:
+            raise SdeidError(
+                f"The simulator {self.name} wraps {name}, which moves too far between two times "
+                "to count its turns. Return it unwrapped, or shorten design.horizon."
+            )
+        return continued[1:]
 
 
 @dataclass(frozen=True)
