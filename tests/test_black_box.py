@@ -36,6 +36,10 @@ def clock(x0, times, u, rng):
     return x0 + (times**2 - times[0] ** 2)[:, None, None]
 
 
+def turning(x0, times, u, rng):
+    return (x0 + 3 * times[:, None, None]) % (2 * np.pi)
+
+
 def transposed(*arguments):
     return decay(*arguments).transpose(1, 0, 2)
 
@@ -98,6 +102,22 @@ def test_the_horizon_follows_the_simulators_unit_of_time(command, tmp_path):
     slow, fast = (sdeid.system(n).natural_horizon() for n in ("own/system/rig.yaml", "fast.yaml"))
     assert 0.2 <= slow <= 0.8
     assert fast == pytest.approx(1e-6 * slow, rel=0.5)
+
+
+def test_a_wrapped_angle_is_continued(command, tmp_path):
+    text = "states: [x]\nsimulator: rig.turning\nangles: [x]\ndomain: {x: [-3.2, 3.2]}"
+    (tmp_path / "turning.yaml").write_text(text)
+    rig, times = sdeid.system("turning.yaml"), np.linspace(0, 5, 11)
+    assert rig.simulate(X, times) == pytest.approx(X + 3 * times[:, None, None])
+    with pytest.raises(SdeidError, match="too far between two times"):
+        rig.simulate(X, [0, 1])
+
+
+def test_a_count_of_noises_that_no_fit_imposes_is_refused(tmp_path):
+    text = "states: [x, y]\nsimulator: rig.decay\nnoises: 1\ndomain: {x: [0, 1], y: [0, 1]}"
+    (tmp_path / "one.yaml").write_text(text)
+    with pytest.raises(SdeidError, match="cannot be imposed"):
+        sdeid.system(str(tmp_path / "one.yaml"))
 
 
 def test_a_simulator_gets_each_starts_own_times(command, tmp_path):

@@ -108,3 +108,14 @@ def test_the_page_leads_with_the_equation_and_the_verdict(tmp_path):
     parts = ["f[x] = -1*x", "verdict doubt", "± 2, includes zero</td>", "&lt;b&gt;"]
     assert sorted(parts, key=page.index) == parts
     assert page.count("± 2") == 1
+
+
+def test_an_axis_factor_does_not_overprint_the_title():
+    with style.styled():
+        figure, axes = style.panels(1, 3)
+        for panel in axes[0]:
+            panel.set(ylim=(-1e-7, 1e-7), title="H0: |error|, a learner's name")
+        style.png(figure)
+        factor, title = panel.yaxis.get_offset_text(), panel.title
+        assert factor.get_text()
+        assert title.get_window_extent().y0 >= factor.get_window_extent().y1

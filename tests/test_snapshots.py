@@ -1,5 +1,7 @@
 """`spinode` on unlinked samples."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -37,7 +39,7 @@ def test_predator_and_prey_from_a_file(sdeid_command, tmp_path):
     assert found == pytest.approx([1, 0.4, 0.1, 0.4, 0.02], rel=0.05)
     assert (run.folder / "plots/snapshots.png").exists()
     again = sdeid_command("mode=evaluate", f"run={run.folder}", "plots=false")
-    assert again.metrics["misfit"] == pytest.approx(run.metrics["misfit"] * 40 / 45, rel=0.02)
+    assert again.metrics["misfit"] == pytest.approx(run.metrics["misfit"] * 76 / 81, rel=0.02)
 
 
 def test_the_intervals_are_as_wide_as_the_errors():
@@ -50,6 +52,39 @@ def test_the_intervals_are_as_wide_as_the_errors():
     assert 0.5 < np.sqrt(np.mean(np.square(scores))) < 1.5
 
 
+def test_a_cloud_with_two_humps():
+    true = system("x", 2, drift=["2*x - 0.5*x^3"], diffusion=[[0.8]])
+    times, starts = np.arange(0, 2.6, 0.5), np.random.default_rng(0).normal(0.2, 0.2, (3000, 1))
+    paths = true.simulate(starts, times).reshape(6, 6, 500)
+    data = pd.DataFrame({"t": times.repeat(500), "x": paths[range(6), range(6)].ravel()})
+    result = sdeid.fit(data, layout="snapshots", drift="a*x - b*x^3", diffusion="s")
+    found = [abs(constants(result.summary)[name]["value"]) for name in "abs"]
+    assert found == pytest.approx([2, 0.5, 0.8], rel=0.12)
+
+
+def test_a_cloud_with_a_long_tail():
+    """Exact samples of dx = 0.3 x dt + 0.6 x dW."""
+    t, found = np.arange(0, 5.1, 0.5).repeat(500), []
+    for rng in map(np.random.default_rng, range(4)):
+        x = rng.normal(1, 0.05, len(t)) * np.exp(rng.normal(0.12 * t, 0.6 * t**0.5))
+        data = pd.DataFrame({"t": t, "x": x})
+        result = sdeid.fit(data, layout="snapshots", drift="a*x", diffusion="s*x")
+        found.append([abs(constants(result.summary)[name]["value"]) for name in "as"])
+    assert np.mean(found, 0) == pytest.approx([0.3, 0.6], abs=0.015)
+
+
+@pytest.mark.parametrize(("w", "start"), [(2.5, None), (5, {"w": 5.2})])
+def test_a_fast_rotation_is_found_and_the_start_chooses_among_aliases(w, start):
+    rng, t = np.random.default_rng(0), np.arange(5.0).repeat(80)
+    deviation = np.sqrt(0.2 - 0.19 * np.exp(-0.2 * t))
+    z = 2 * np.exp((1j * w - 0.1) * t) + deviation * (rng.normal(size=(len(t), 2)) @ [1, 1j])
+    data = pd.DataFrame({"t": t, "x": z.real, "y": z.imag})
+    keys = {"drift": ["-a*x-w*y", "w*x-a*y"], "diffusion": [["s", 0], [0, "s"]], "start": start}
+    with pytest.warns(FitWarning, match="half a turn") if w > np.pi else nullcontext():
+        result = sdeid.fit(data, layout="snapshots", **keys)
+    assert constants(result.summary)["w"]["value"] == pytest.approx(w, abs=0.02)
+
+
 def test_populations_differ_by_their_inputs_and_a_smooth_model_fits():
     data = relaxing(0, levels=(-1.0, 0.0, 1.0))
     result = sdeid.fit(data, learner="spinode", columns={"inputs": "u"})
@@ -58,7 +93,7 @@ def test_populations_differ_by_their_inputs_and_a_smooth_model_fits():
 
 def test_a_wrong_formula_warns():
     with pytest.warns(FitWarning, match="times what sampling explains"):
-        sdeid.fit(relaxing(0), learner="spinode", drift="-k*x^3", diffusion="s")
+        sdeid.fit(relaxing(0, count=60), learner="spinode", drift="-k*x^3", diffusion="s")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,16 +22,32 @@ from sdeid.sde.simulation import wiener
 from sdeid.sde.structure import advanced
 from sdeid.sde.time_scale import pace
 
-MOST_CARRIED = 5000  # of a snapshot's samples
-PAIRS = 2000  # of paths wanted from a snapshot
+
+class Effort(NamedTuple):
+    samples: int  # the most that are carried from a snapshot
+    pairs: int  # of paths wanted from it
+    slope_pairs: int  # from it for the Jacobian, over all its columns
+    steps: int  # the most in an interval
+    step: float  # in the model's time scale, times the fourth root of the samples
+
+    @classmethod
+    def for_model(cls, model: FittedSDE) -> Effort:
+        """A flexible model costs far more than a formula, and its own errors are larger."""
+        if is_symbolic(model):
+            return cls(5000, 2000, 6000, 200, 0.6)
+        return cls(1000, 500, 1500, 40, 1.5)
+
+
 MOST_PAIRS = 4  # from one sample
-SLOPE_PAIRS = 6000  # from a snapshot for the Jacobian, over all its columns
-MOST_STEPS = 200  # in an interval
 SHAPED = 100  # the samples from which a cloud's third and fourth powers are matched too
 DIFFERENCE = 1e-3  # for derivatives, in unknowns whose standard errors are about 1
 THINNEST = 1e-4  # a cloud's least width, as a share of the box
 FLOOR = 1e-6  # the least sampling error, in the same units
 SEED = 0, 0, 3
+
+
+def is_symbolic(model: FittedSDE) -> bool:
+    return all(function.symbolic for function in model.functions())
 
 
 def feature_count(data: Snapshots) -> int:
@@ -59,31 +76,33 @@ class Paths:
 
     @classmethod
     def of(
-        cls, data: Snapshots, model: FittedSDE, origins: Tensor, durations: Tensor, most: int
+        cls, data: Snapshots, model: FittedSDE, origins: Tensor, durations: Tensor, columns: int = 0
     ) -> Paths:
-        """With at most `most` pairs from a snapshot."""
+        """Fewer, if they are for a Jacobian with so many columns."""
+        effort = Effort.for_model(model)
+        most = min(effort.samples, effort.slope_pairs // columns) if columns else effort.samples
         starts, shapes, inputs = [], [], inputs_of(model, data)
         for k in origins.tolist():
             cloud = data.samples[k][:, :most]
             count = cloud.shape[1]
-            shapes.append((count, max(1, min(MOST_PAIRS, min(PAIRS, most) // count))))
+            shapes.append((count, max(1, min(MOST_PAIRS, min(effort.pairs, most) // count))))
             points = torch.cat([cloud, inputs[:, k, None].expand(-1, count)])
             starts.append(points.repeat_interleave(shapes[-1][1], dim=1))
         sizes = torch.tensor([points.shape[1] for points in starts])
-        # The scheme's error is of first order, and has to stay below the sampling error.
-        step = min(0.2, 2 / math.sqrt(min(int(data.counts.max()), MOST_CARRIED)))
+        # The error goes as the step's square, and has to stay below the sampling error.
+        step = effort.step / min(max(SHAPED, int(data.counts.max())), effort.samples) ** 0.25
         longest = float(data.times.diff()[data.beginnings].max())
-        step = max(step / pace_of(model, data), longest / MOST_STEPS)
-        steps = math.ceil(float(durations.max()) / step)
+        step = max(step / pace_of(model, data), longest / effort.steps)
+        steps = 2 * math.ceil(float(durations.max()) / step / 2)
         reach = data.box + data.box.diff(dim=0) * data.box.new_tensor([[-1], [1]])
         return cls(torch.cat(starts, 1), durations.repeat_interleave(sizes), shapes, steps, reach)
 
-    def walk(self, model: FittedSDE) -> Iterator[Tensor]:
-        """The states, (d, 2, pairs), after each step. Time counts in each path's own duration."""
+    def walk(self, model: FittedSDE, stride: int = 1) -> Iterator[Tensor]:
+        """The states, (d, 2, pairs), after each stride of steps. Time runs from 0 to 1."""
         x, inputs = self.starts[:, None].expand(-1, 2, -1).tensor_split([self.reach.shape[1]])
         low, high = self.reach[..., None, None]
         noises = model.coefficients(self.starts[:, :1])[1].shape[1]
-        draw, roots = wiener(noises, self.starts, SEED), self.durations.sqrt()
+        draw, roots, h = wiener(noises, self.starts, SEED), self.durations.sqrt(), 1 / self.steps
 
         def increment(t: float, x: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
             later = advanced(inputs, t * self.durations, model.structure.timed)
@@ -93,14 +112,15 @@ class Paths:
             f, g = model.coefficients(points)
             return f * (h * self.durations) + (g * dw).sum(1)
 
-        for step in range(self.steps):
-            dw = draw(1 / self.steps) * roots
-            x = split(increment, step / self.steps, x, 1 / self.steps, torch.stack([dw, -dw], 1))
+        for step in range(0, self.steps, stride):
+            dw = roots * sum(draw(h) for _ in range(stride))
+            x = split(increment, step * h, x, stride * h, torch.stack([dw, -dw], 1))
             yield x
 
-    def ends(self, model: FittedSDE) -> list[Tensor]:
+    def ends(self, model: FittedSDE, stride: int) -> list[Tensor]:
         """For each snapshot, (d, 2, samples, pairs)."""
-        ends = deque(self.walk(model), 1)[0].split([math.prod(s) for s in self.shapes], dim=2)
+        (last,) = deque(self.walk(model, stride), 1)
+        ends = last.split([math.prod(s) for s in self.shapes], dim=2)
         return [end.unflatten(2, shape) for end, shape in zip(ends, self.shapes, strict=True)]
 
 
@@ -135,19 +155,21 @@ class CarriedSnapshots(Objective):
 
     A sample enters rₖ₋₁ by φₖ and rₖ by ψₖ, so their joint covariance over the samples gives
     Cov[r], with the paths' own noise in it. The weights and the step are those of `model`.
-    A loss costs samples × steps × 12 to 48 evaluations, and a Jacobian at most about three losses.
+    A loss costs samples × steps × 18 to 72 evaluations, and a Jacobian at most about three losses.
     """
 
     def __init__(
         self, data: Snapshots, model: FittedSDE, model_at: Callable[[Tensor], FittedSDE]
     ) -> None:
         k, q = data.beginnings, feature_count(data)
-        paths = len(k) * 2 * max(PAIRS, min(int(data.counts.max()), MOST_CARRIED))
+        paths = (
+            len(k) * 2 * min(MOST_PAIRS * int(data.counts.max()), Effort.for_model(model).samples)
+        )
         size = 32 * ((q * len(k)) ** 2 + paths * 4 * q)
         require_memory(size, torch.device("cpu"), "These snapshots", "Use fewer states or times.")
         self._model_at = model_at
         self._paths_of = functools.partial(Paths.of, data, model, k, data.times.diff()[k])
-        self._paths = self._paths_of(MOST_CARRIED)
+        self._paths = self._paths_of()
         clouds = [data.samples[j + 1] for j in k.tolist()]
         self._features = [_Features(cloud, data.box, q) for cloud in clouds]
         observed = [of(cloud) for of, cloud in zip(self._features, clouds, strict=True)]
@@ -173,14 +195,17 @@ class CarriedSnapshots(Objective):
     def linearise(self, theta: Tensor) -> Quadratic:
         """By forward differences, on fewer paths if the unknowns are many."""
         misses = self._misses(self._predicted(self._paths, theta))[:, 0]
-        paths = self._paths_of(min(MOST_CARRIED, SLOPE_PAIRS // len(theta)))
+        paths = self._paths_of(len(theta))
         trials = [*(theta + DIFFERENCE * torch.eye(len(theta)).to(theta)), theta]
         moved = self._misses(torch.cat([self._predicted(paths, trial) for trial in trials], 1))
         jacobian = (moved[:, :-1] - moved[:, -1:]) / DIFFERENCE
         return Quadratic(float(misses @ misses) / 2, misses @ jacobian, jacobian.T @ jacobian)
 
     def _carried(self, paths: Paths, model: FittedSDE) -> list[Tensor]:
-        return [of(end) for of, end in zip(self._features, paths.ends(model), strict=True)]
+        """Extrapolated from two steps (Talay and Tubaro, 1990), which gives weak order 2 for any
+        noise. At first order, a noise that grows with the state comes out too small."""
+        ends = zip(self._features, paths.ends(model, 1), paths.ends(model, 2), strict=True)
+        return [2 * of(fine) - of(coarse) for of, fine, coarse in ends]
 
     def _predicted(self, paths: Paths, theta: Tensor) -> Tensor:
         carried = self._carried(paths, self._model_at(theta))

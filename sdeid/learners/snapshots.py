@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,10 +16,11 @@ from sdeid.data.snapshots import Snapshots
 from sdeid.errors import Diverged, SdeidError
 from sdeid.learners.base import Method, Training
 from sdeid.learners.carried_snapshots import (
-    MOST_CARRIED,
     CarriedSnapshots,
     Paths,
     feature_count,
+    inputs_of,
+    is_symbolic,
 )
 from sdeid.learners.equations import Progress
 from sdeid.learners.gaussian_snapshots import FLOOR, GaussianSnapshots
@@ -37,8 +39,10 @@ from sdeid.statespace.model import StateSpaceModel
 
 GAUSSIAN_ROUNDS = 3  # of new weights
 CARRIED_ROUNDS = 4
+CARRIED_ITERATIONS = 5  # in a round
 MOST_DIRECTIONS = 16  # in which the carried samples move a model that is not a formula
-POOR_START = 5.0  # the misfit beyond which another start is tried
+# Another start is tried if the residuals are beyond both chance and a share of the clouds' spread.
+POOR_START, NEAR = 5.0, 0.2
 SPEEDS = (0.5, 0.25, 2.0)  # difference quotients misjudge a rate that is fast for the intervals
 
 
@@ -77,39 +81,48 @@ class SnapshotSpinode(Method):
     ) -> Progress:
         training = self.suited(training)
         assert isinstance(training.optimizer, LevenbergMarquardt)
-        best = None
-        for start in _starts(data, self.assumed(structure), training):
-            try:
+        starts = _starts(data, self.assumed(structure), training)
+        family = training.families[0]
+        is_told = isinstance(family, Formulas) and bool(family.start)
+        enough = POOR_START + NEAR**2 * float(data.counts.median())
+
+        def badness(fit: _Rough) -> float:
+            """An alias fits as well as the truth, so the slowest is meant unless the user says."""
+            return fit.misfit + (0 if is_told or not is_aliased(fit.model, data) else 2 * enough)
+
+        best = _fit_gaussian(data, next(starts), training.optimizer)
+        training.report(Progress("start", best.misfit, best.model, best.misfit))
+        for start in itertools.takewhile(lambda _: badness(best) > enough, starts):
+            with contextlib.suppress(Diverged):
                 found = _fit_gaussian(data, start, training.optimizer)
-            except Diverged:
-                if best is None:
-                    raise
-                continue
-            # An alias fits as well as the truth, so a later start has to do clearly better.
-            if best is None or found.misfit < best.misfit / 2:
-                best = found
-                training.report(Progress("start", best.misfit, best.model, best.misfit))
-            if best.misfit < POOR_START:
-                break
-        assert best
+                best = found if badness(found) < badness(best) / 2 else best
         return _fit_carried(data, best, training.optimizer)
 
 
 class _Rough(NamedTuple):
     model: FittedSDE
-    misfit: float
+    misfit: float  # of the carried samples, since a wild model can make its Gaussian weights vanish
     ties: Tensor  # θ is this times the unknowns, which the rest are of
     unknowns: Tensor
     curvature: Tensor
     precision: Tensor  # of the prior
 
 
-def _is_symbolic(model: FittedSDE) -> bool:
-    return all(function.symbolic for function in model.functions())
+def is_aliased(model: FittedSDE, data: Snapshots) -> bool:
+    """Whether the flow at the clouds' centres makes over half a turn between evenly spaced
+    snapshots, so that a slower rotation would look the same."""
+    d, intervals = model.structure.dimension, data.times.diff()[data.beginnings]
+    centres = torch.cat([data.moments[:d], inputs_of(model, data)])
+    steps = 1e-6 * data.box.diff(dim=0)[0].clamp_min(1e-100)
+    shifts = torch.eye(len(centres), d).to(steps) * steps
+    ahead, behind = (model.ito_drift(centres[:, None] + s * shifts[..., None]) for s in (1, -1))
+    jacobians = ((ahead - behind).permute(2, 0, 1) / (2 * steps)).nan_to_num(0, 0, 0)
+    rate = torch.linalg.eigvals(jacobians).imag.amax(1).median()
+    return bool(intervals.max() < 1.01 * intervals.min() and rate * intervals.min() > torch.pi)
 
 
 def _fit_gaussian(data: Snapshots, model: FittedSDE, optimizer: LevenbergMarquardt) -> _Rough:
-    symbolic, count = _is_symbolic(model), len(data.beginnings) * len(data.moments)
+    symbolic, count = is_symbolic(model), len(data.beginnings) * len(data.moments)
     ties = StateSpaceModel(model).directions(torch.ones_like(model.theta(), dtype=torch.bool))
     theta = model.theta() @ ties / ties.sum(0)
     if symbolic and len(theta) >= count:
@@ -123,21 +136,20 @@ def _fit_gaussian(data: Snapshots, model: FittedSDE, optimizer: LevenbergMarquar
         prior = joint_prior(model.functions())
         precision = torch.zeros_like(theta) if symbolic else prior.precision
         theta, local = optimizer.minimise(equations, theta, precision)
-        model, spent = equations.model_at(theta), float(len(theta))
+        model = equations.model_at(theta)
         if not symbolic:
-            prior, posterior = evidence.tune(prior, local, theta, 3)
+            prior, _ = evidence.tune(prior, local, theta, 3)
             sizes = [len(function.settings) for function in model.functions()]
             pairs = zip(model.functions(), prior.settings.split(sizes), strict=True)
             model = model.with_functions([replace(f, settings=s) for f, s in pairs])
-            spent, precision = float(posterior.determined.sum()), prior.precision
-    misfit = 2 * local.loss / max(1, count - spent)
-    return _Rough(model, misfit, ties, theta, local.curvature, precision)
+            precision = prior.precision
+    return _Rough(model, misfit_of(model, data), ties, theta, local.curvature, precision)
 
 
 def _fit_carried(data: Snapshots, rough: _Rough, optimizer: LevenbergMarquardt) -> Progress:
     """In coordinates z whose standard errors are about 1, and whose prior is diagonal. A flexible
     model moves only in those that the data inform most."""
-    if _is_symbolic(rough.model):
+    if is_symbolic(rough.model):
         sizes = rough.curvature.diagonal()
         axes, precision, free = (
             sizes.where(sizes > 0, 1).rsqrt().diag(),
@@ -155,7 +167,8 @@ def _fit_carried(data: Snapshots, rough: _Rough, optimizer: LevenbergMarquardt) 
     def model_at(z: Tensor) -> FittedSDE:
         return rough.model.with_theta(origin + moving @ z)
 
-    for _ in range(CARRIED_ROUNDS):
+    optimizer = replace(optimizer, iterations=min(optimizer.iterations, CARRIED_ITERATIONS))
+    for _ in range(CARRIED_ROUNDS if is_symbolic(rough.model) else 1):
         equations, before = CarriedSnapshots(data, model_at(z), model_at), z
         z, local = optimizer.minimise(equations, z, precision, enough=optimizer.tolerance / 10)
         # The weights hardly change within a few standard errors.
@@ -187,7 +200,7 @@ class Course(NamedTuple):
 def course(model: FittedSDE, data: Snapshots, first: int, end: float, count: int = 80) -> Course:
     """The moments of the model's paths from one snapshot's samples, at `count` times or more."""
     origin = data.times[first, None]
-    paths = Paths.of(data, model, torch.tensor([first]), end - origin, MOST_CARRIED)
+    paths = Paths.of(data, model, torch.tensor([first]), end - origin)
     paths = replace(paths, steps=max(count, paths.steps))
     clouds = itertools.chain([data.samples[first]], (x.flatten(1) for x in paths.walk(model)))
     deviations, means = zip(*(torch.std_mean(cloud, 1) for cloud in clouds), strict=True)
@@ -198,11 +211,14 @@ def course(model: FittedSDE, data: Snapshots, first: int, end: float, count: int
 def _starts(data: Snapshots, structure: Structure, training: Training) -> Iterator[FittedSDE]:
     """The user's own constants first, and then the regression's, at several speeds."""
     regressed, family = _regressed(data, structure, training), training.families[0]
-    if isinstance(family, Formulas) and family.start:
+    if not isinstance(family, Formulas):
+        yield regressed
+        return
+    if family.start:
         yield _with_constants(regressed, family.start)
-        yield _with_constants(regressed, dict.fromkeys(family.words(), 1.0) | family.start)
     yield regressed
-    for speed in SPEEDS if isinstance(family, Formulas) else ():
+    yield _with_constants(regressed, dict.fromkeys(family.words(), 1.0) | (family.start or {}))
+    for speed in SPEEDS:
         yield regressed.with_theta(speed * regressed.theta("drift"), "drift")
 
 

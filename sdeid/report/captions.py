@@ -76,8 +76,8 @@ CAPTIONS = {
     ),
     "snapshots": (
         "Snapshots",
-        "Each snapshot's mean and deviation with 95% intervals, and the model's, carried on from "
-        "the first snapshot alone.",
+        "Each snapshot's mean and deviation with 95% intervals, and those of the model's paths "
+        "from the first snapshot alone.",
     ),
     "escape": (
         "Escape",

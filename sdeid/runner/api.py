@@ -37,7 +37,7 @@ def fit(source: Source, settings: dict[str, Any], model_keys: dict[str, Any]) ->
     read, device = time.perf_counter(), str(settings["device"])
     if isinstance(data, SnapshotData):
         result, metrics = data.fitted(data.fitting(learner, training, device))
-        fitted, warning = time.perf_counter(), data.warning(metrics["misfit"])
+        fitted, warning = time.perf_counter(), data.warning(result.model, metrics["misfit"])
     else:
         fit = fit_measurements(Fitting.checked(learner, training, device, data.structure), data)
         fitted, metrics = time.perf_counter(), fit.metrics()

@@ -89,7 +89,7 @@ def identify_snapshots(
         export_equations(model, record.folder)
         if subject and subject.has_truth:
             metrics |= field_errors(subject.system, model)
-    if warning := data.warning(metrics["misfit"]):
+    if warning := data.warning(model, metrics["misfit"]):
         log.warning("%s", warning)
 
     def figures() -> Figures:

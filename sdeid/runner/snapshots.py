@@ -12,14 +12,19 @@ from sdeid.data.measurements import Source, declared, require_columns
 from sdeid.data.snapshots import Snapshots
 from sdeid.errors import SdeidError
 from sdeid.learners.base import Method, Training
-from sdeid.learners.snapshots import SnapshotSpinode, equation_count
+from sdeid.learners.snapshots import SnapshotSpinode, equation_count, is_aliased
 from sdeid.learners.spinode import Spinode
+from sdeid.models.fitted import FittedSDE
 from sdeid.models.formula import Formulas
 from sdeid.result.result import Reading, Result
 from sdeid.runner.fitting import Fitting
 from sdeid.sde.structure import TIME, Structure
 
 LAYOUT = "snapshots"
+ALIASED = (
+    "The model makes over half a turn between snapshots, so other rates of rotation may fit as "
+    "well. model.start chooses among them; uneven times would tell them apart."
+)
 POOR_MISFIT = 1.5
 LEVEL = 1e-4  # the chance of such a misfit, below which a run warns
 
@@ -79,10 +84,10 @@ class SnapshotData:
         step = float(data.times.diff()[data.beginnings].median())
         return Reading(tuple(self.notes), step, None, int(data.first.sum()), int(data.counts.sum()))
 
-    def warning(self, misfit: float) -> str | None:
+    def warning(self, model: FittedSDE, misfit: float) -> str | None:
         count = equation_count(self.snapshots)
         if misfit < POOR_MISFIT or chi_squared_tail(torch.tensor(misfit * count), count) > LEVEL:
-            return None
+            return ALIASED if is_aliased(model, self.snapshots) else None
         return (
             f"The snapshots' residuals are {misfit:.3g} times what sampling explains. Check the "
             "formulas, or give their constants' rough values in model.start."
