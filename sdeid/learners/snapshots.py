@@ -92,7 +92,9 @@ class SnapshotSpinode(Method):
 
         best = _fit_gaussian(data, next(starts), training.optimizer)
         training.report(Progress("start", best.misfit, best.model, best.misfit))
-        for start in itertools.takewhile(lambda _: badness(best) > enough, starts):
+        for start in starts:
+            if badness(best) < enough:
+                break
             with contextlib.suppress(Diverged):
                 found = _fit_gaussian(data, start, training.optimizer)
                 best = found if badness(found) < badness(best) / 2 else best
@@ -168,11 +170,12 @@ def _fit_carried(data: Snapshots, rough: _Rough, optimizer: LevenbergMarquardt) 
         return rough.model.with_theta(origin + moving @ z)
 
     optimizer = replace(optimizer, iterations=min(optimizer.iterations, CARRIED_ITERATIONS))
-    for _ in range(CARRIED_ROUNDS if is_symbolic(rough.model) else 1):
+    for _ in range(CARRIED_ROUNDS):
         equations, before = CarriedSnapshots(data, model_at(z), model_at), z
         z, local = optimizer.minimise(equations, z, precision, enough=optimizer.tolerance / 10)
+        scatter = max(1, 2 * local.loss / equation_count(data))
         # The weights hardly change within a few standard errors.
-        if (z - before) @ local.curvature @ (z - before) < 4 * len(z):
+        if (z - before) @ local.curvature @ (z - before) < 4 * len(z) * scatter:
             break
     spent = float((inverse(local.curvature + precision.diag()) * local.curvature).sum())
     misfit = 2 * local.loss / max(1, equation_count(data) - spent)
