@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-MOST_LISTED = 30  # choices in a message that already suggests one
+MOST_LISTED = 30  # choices in one message
 
 
 class SdeidError(ValueError):
@@ -31,6 +31,8 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> SdeidError:
     hint = f" Did you mean '{close[0]}'?" if close else ""
     if close and len(choices) > MOST_LISTED:
         return SdeidError(f"Unknown {kind} '{name}'.{hint}")
+    if len(choices) > MOST_LISTED:
+        choices = [*sorted(difflib.get_close_matches(str(name), choices, MOST_LISTED, 0)), "..."]
     remedy = f"Choose from: {', '.join(choices)}." if choices else "There are none; leave it out."
     return SdeidError(f"Unknown {kind} '{name}'.{hint} {remedy}")
 

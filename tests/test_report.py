@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -93,18 +94,11 @@ def test_a_sweep_with_long_labels_keeps_room_for_its_panels(drawn):
 
 
 def test_the_page_leads_with_the_equation_and_the_verdict(tmp_path):
-    constant = {"equation": "f[x]", "term": "x", "value": -1, "low": -3, "high": 1}
-    metrics = {
-        "reading": ["State: column '<b>'."],
-        "equations": {"f[x]": "-1*x"},
-        "description": ["Itô", "f[x] = -1*x", "95% intervals:", "  f[x]  x:  -1 ± 2"],
-        "constants": [constant | {"determined": False}],
-        "verdict": "There is memory.",
-        "problems": ["memory"],
-        "seconds": {},
-    }
-    write_run_report(tmp_path, {"learner": "transition", "data": "a.csv"}, metrics, [], "")
+    echoing = np.convolve(np.random.default_rng(0).normal(size=3000), [1, 0, 0, 0.5]).cumsum()
+    with pytest.warns(sdeid.FitWarning):
+        sde = sdeid.fit(pd.DataFrame({"<b>": echoing}), 1, drift="k*x", diffusion="s")
+    write_run_report(tmp_path, replace(sde, run=sde.run | {"data": "a.csv"}), [], "")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    parts = ["f[x] = -1*x", "verdict doubt", "± 2, includes zero</td>", "&lt;b&gt;"]
+    parts = ["] = ", "verdict doubt", ", includes zero</td>", "&lt;b&gt;"]
     assert sorted(parts, key=page.index) == parts
-    assert page.count("± 2") == 1
+    assert page.count("includes zero") == 1

@@ -149,6 +149,13 @@ def test_a_forcing_is_found_whatever_its_length_strength_and_place(drift, period
     assert drift_error(sde, true, table) < 0.15
 
 
+def test_a_resonance_is_no_forcing():
+    kicks = np.random.default_rng(0).normal(size=4000)
+    ringing = scipy.signal.lfilter([1], [1, -2 * 0.98 * np.cos(0.4), 0.98**2], kicks)
+    with pytest.warns(sdeid.FitWarning, match="memory"):
+        assert not sdeid.fit(ringing, 0.1, order=1, exposure=0).summary["period"]
+
+
 def test_a_channel_that_is_sampled_slowly_is_fitted():
     times, rng = 0.1 * np.arange(6000), np.random.default_rng(0)
     table = pd.DataFrame({"t": times, "x": relaxing(times, rng), "y": relaxing(times, rng)})
@@ -184,7 +191,7 @@ def test_an_unwrapped_angle_is_noticed_in_any_unit(turn):
     sde, unit = sdeid.fit(table.assign(x=table.x * turn / 2 / np.pi)), turn / 2 / np.pi
     assert sde.summary["periodic"] == {"x": pytest.approx(turn, rel=5e-3)}
     x = table[["x"]].to_numpy()[::50]
-    np.testing.assert_allclose(sde.drift(x * unit) / unit, true.drift(x), atol=0.25)
+    assert np.sqrt(np.mean((sde.drift(x * unit) / unit - true.drift(x)) ** 2)) < 0.12
 
 
 def test_a_box_of_any_size_is_unwrapped():

@@ -46,7 +46,7 @@ def test_a_wrong_drift_and_a_wrong_noise_are_each_a_wrong_form():
 
 @pytest.mark.parametrize(("friction", "expected"), [(0, []), (0.1, ["form"])])
 def test_a_little_friction_does_not_pass_for_a_hamiltonian(friction, expected):
-    true = system("p", "q", drift=[f"-q - {friction}*p", "p"], diffusion=[0.4, 0])
+    true = system("pq", drift=[f"-q - {friction}*p", "p"], diffusion=[[0.4], [0]])
     starts = np.random.default_rng(0).normal(0, 0.9, (20, 2))
     paths = true.simulate(starts, 0.1 * np.arange(300), step=0.01)
     sde = sdeid.fit(list(paths.swapaxes(0, 1)), 0.1, hamiltonian=True)

@@ -53,8 +53,9 @@ def summarise(folder: Path) -> int:
         print(f"{waiting} job(s) never started.")
 
     finished = summary.frame[summary.frame["status"] == "finished"]
-    finished = finished[[(folder / name / MODEL_FILE).exists() for name in finished["folder"]]]
-    configs = [saved_config(folder / name) for name in finished["folder"]]
+    names = finished.get("folder", [])  # a job that was skipped has none
+    finished = finished.loc[[(folder / name / MODEL_FILE).exists() for name in names]]
+    configs = [saved_config(folder / name) for name in finished.get("folder", [])]
     if configs and configs[0].get("sweep_plots"):
         from sdeid.report.page import write_report
 

@@ -14,12 +14,14 @@ OVERSAMPLING = 4
 MOST_BINS = 1 << 19
 FEWEST_CYCLES = 1.8
 NEIGHBOURS = 64  # independent frequencies, whose median gives the background's level
+BESIDE = 10  # independent frequencies to each side of a peak
 MOST_HARMONICS = 6
 
 
 class Peak(NamedTuple):
     period: float
     gain: float  # in log-likelihood, of its sine and cosine
+    sharpness: float  # its power over that right beside it, which is small for a resonance
 
 
 @dataclass(frozen=True)
@@ -72,15 +74,23 @@ class Periodogram:
             lobe = float(gains[best]) * (self._resolution / (place - place / k)) ** 2
             if gains[round(place / k)] > lobe - 2 * math.log(level):
                 harmonic = k
-        return Peak(harmonic * self._size * self.spacing / place, float(gains[best]))
+        reach = round(BESIDE * self._resolution)
+        beside = self._tapered_power(row)[max(0, best - reach) : best + reach].median() / math.log(
+            2
+        )
+        period = harmonic * self._size * self.spacing / place
+        return Peak(period, float(gains[best]), centre / float(beside + 1e-30))
 
     def background(self, row: int, period: float) -> float:
-        """The row's mean power around a period, over white noise's. A taper keeps a strong peak's
-        side lobes out of it."""
+        """The row's mean power around a period, over white noise's."""
+        level = self._background(self._tapered_power(row))
+        return float(level[round(self._size * self.spacing / period)])
+
+    def _tapered_power(self, row: int) -> Tensor:
+        """The taper keeps a strong peak's side lobes from raising the level around it."""
         taper = (math.pi * self.bins * self.spacing / self.span).sin().square()
         tapered = self.values[row] * taper
-        power = self._power(tapered / (tapered.norm() + 1e-30))
-        return float(self._background(power)[round(self._size * self.spacing / period)])
+        return self._power(tapered / (tapered.norm() + 1e-30))
 
     @functools.cached_property
     def _size(self) -> int:

@@ -65,7 +65,7 @@ def forcing(fit: Fit, now: Specification) -> Iterator[Proposal]:
     longest = spectrum.span / FEWEST_TURNS if fit.point.dispersions[1] > HEAVY_TAILS else math.inf
     for channel in range(len(channels)):
         peak, (kind, j) = spectrum.peak(channel, PART_LEVEL), divmod(channel, states)
-        if peak.gain < spectrum.trials or peak.period > longest:
+        if min(peak.gain, peak.sharpness) < spectrum.trials or peak.period > longest:
             continue
         phase = (residuals.clock - residuals.clock[0]) * (math.tau / peak.period)
         waves = torch.stack([wave(n * phase) for n in (1, 2, 3) for wave in (torch.sin, torch.cos)])
@@ -109,7 +109,7 @@ def periodic_states(fit: Fit, now: Specification, any_state: bool) -> Iterator[P
         if not (spectrum := Periodogram.of(x, values, spacing)):
             continue
         peaks = (spectrum.peak(row, PART_LEVEL) for row in range(len(values)))
-        period, gain = max(peaks, key=lambda peak: peak.gain)
+        period, gain, _ = max(peaks, key=lambda peak: peak.gain)
         if gain < spectrum.trials - math.log(PART_LEVEL) or spectrum.span < FEWEST_TURNS * period:
             continue
         error = spectrum.error(period, gain)
@@ -173,7 +173,12 @@ def refined_periods(fit: Fit, now: Specification, given: Structure) -> Iterator[
             periods[cycle] = period
             changed = replace(structure, forcing=tuple(periods))
         promise = ((period - old) / error) ** 2 / 2
-        yield Proposal(f"period {period:.12g}", promise - 0.5, replace(now, structure=changed))
+        name = (
+            f"a finer period in {cycle}"
+            if isinstance(cycle, str)
+            else f"a finer period {cycle + 1}"
+        )
+        yield Proposal(name, promise - 0.5, replace(now, structure=changed))
 
 
 def aligned_epoch(fit: Fit, now: Specification) -> Iterator[Proposal]:
