@@ -94,9 +94,10 @@ def test_a_sweep_with_long_labels_keeps_room_for_its_panels(drawn):
 
 
 def test_the_page_leads_with_the_equation_and_the_verdict(tmp_path):
-    echoing = np.convolve(np.random.default_rng(0).normal(size=3000), [1, 0, 0, 0.5]).cumsum()
+    kicks = np.random.default_rng(0).normal(size=3000)
+    echoing = np.convolve(kicks - kicks.mean(), [1, 0, 0, 0.5]).cumsum()
     with pytest.warns(sdeid.FitWarning):
-        sde = sdeid.fit(pd.DataFrame({"<b>": echoing}), 1, drift="k*x", diffusion="s")
+        sde = sdeid.fit(pd.DataFrame({"<b>": echoing}), 1, drift="a", diffusion="s")
     write_run_report(tmp_path, replace(sde, run=sde.run | {"data": "a.csv"}), [], "")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     parts = ["] = ", "verdict doubt", ", includes zero</td>", "&lt;b&gt;"]
