@@ -52,6 +52,12 @@ def test_errors_that_grow_with_the_state_are_not_a_varying_g():
     assert np.square(sde.diffusion([[-1.0], [1.0]])).ravel() == pytest.approx(1, rel=0.1)
 
 
+def test_relative_errors_do_not_pass_for_a_double_well():
+    x = relaxing(10_000)
+    with pytest.warns(sdeid.FitWarning, match="cannot tell the two apart"):
+        sdeid.fit(x * (1 + 0.3 * np.random.default_rng(1).normal(size=len(x))), STEP)
+
+
 def test_repeated_measurements_show_their_error():
     x = relaxing(3000).repeat(2) + 0.3 * np.random.default_rng(1).normal(size=6000)
     sde = sdeid.fit(pd.DataFrame({"t": STEP * np.arange(3000).repeat(2), "x": x}))

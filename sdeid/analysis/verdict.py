@@ -18,7 +18,7 @@ from sdeid.models.formula import Formula
 from sdeid.statespace.discretisation import FASTEST
 from sdeid.statespace.filter import OUTLIER
 from sdeid.statespace.innovations import Innovations
-from sdeid.statespace.observation import MotionBlur
+from sdeid.statespace.observation import MotionBlur, VaryingNoise
 from sdeid.statespace.score_tests import Residuals
 
 ALARM = 0.003  # the chance of a false one, for each check
@@ -222,11 +222,24 @@ def _damped(residuals: Residuals) -> bool:
     return gain > critical_gain(ALARM / 6 / len(momenta))
 
 
+def _noise_varies(diagnostics: ResidualDiagnostics) -> bool:
+    model = diagnostics.model
+    rows = model.reported_rows[len(model.structure.unknown) :]
+    variances = model.kramers_moyal(diagnostics.visited)[rows]
+    return not torch.allclose(variances, variances[:, :1], atol=0)
+
+
 def _form(diagnostics: ResidualDiagnostics) -> str | None:
     model = diagnostics.model
     residuals = Residuals.of(diagnostics.innovations, model.structure)
     if _damped(residuals):
         return "The momenta are damped or driven, which no Hamiltonian gives. Add forces=true."
+    if diagnostics.state_space.observation.get(VaryingNoise) and _noise_varies(diagnostics):
+        return (
+            "Both G and the measurement noise vary with the state. The fit cannot tell the two "
+            "apart, so its terms may be false. Give each row's error in columns.error, or fit "
+            "the logarithm if the errors are relative."
+        )
     names = zip(("the drift", "G"), residuals.lack_of_fit(), strict=True)
     if not (parts := " and of ".join(name for name, test in names if test.chance < ALARM / 6)):
         return None
