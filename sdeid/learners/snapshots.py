@@ -42,7 +42,7 @@ CARRIED_ROUNDS = 4
 CARRIED_ITERATIONS = 5  # in a round
 MOST_DIRECTIONS = 16  # in which the carried samples move a model that is not a formula
 # Another start is tried if the residuals are beyond both chance and a share of the clouds' spread.
-POOR_START, NEAR = 5.0, 0.2
+POOR_START, NEAR = 5.0, 0.5
 SPEEDS = (0.5, 0.25, 2.0)  # difference quotients misjudge a rate that is fast for the intervals
 
 

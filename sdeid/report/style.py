@@ -132,7 +132,7 @@ def png(figure: Figure) -> bytes:
             text.set_text(wrapped(text.get_text(), width))
         if axes.get_title():
             formatter = axes.yaxis.get_major_formatter()
-            formatter.set_locs(axes.yaxis.get_majorticklocs())
+            formatter.set_locs(list(axes.yaxis.get_majorticklocs()))
             if formatter.get_offset():  # a factor such as 1e−7 stands on the title's line
                 axes.title.set_y(1.07)
     buffer = io.BytesIO()
