@@ -1,7 +1,7 @@
 """A sweep's summary, built from its jobs' files so that it survives failures and interruptions."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,7 +53,7 @@ def summarise(folder: Path) -> int:
         print(f"{waiting} job(s) never started.")
 
     finished = summary.frame[summary.frame["status"] == "finished"]
-    names = finished.get("folder", [])  # a job that was skipped has none
+    names: Iterable[str] = finished.get("folder", [])  # a job that was skipped has none
     finished = finished.loc[[(folder / name / MODEL_FILE).exists() for name in names]]
     configs = [saved_config(folder / name) for name in finished.get("folder", [])]
     if configs and configs[0].get("sweep_plots"):
