@@ -1,10 +1,13 @@
 """The `sdeid` command. Torch is imported only once a job starts, so that `--help` is quick."""
 
 import contextlib
+import functools
+import gc
 import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 
 import hydra
@@ -18,11 +21,21 @@ from sdeid.runner import arguments
 from sdeid.runner.folders import CONF, ISOLATED, NoteFolders, register_resolvers
 
 
-def _job(config: DictConfig) -> float:
+@functools.cache
+def _runner() -> Callable[[DictConfig], float]:
+    """Imported late, so that --help is quick. The libraries' objects live until the exit, and the
+    garbage collector would spend a fifth of a short run on walking through them."""
+    gc.disable()
     from sdeid.runner.job import run_job
 
+    gc.freeze()
+    gc.enable()
+    return run_job
+
+
+def _job(config: DictConfig) -> float:
     try:
-        return run_job(config)
+        return _runner()(config)
     except SdeidError as error:  # only a lone job raises; leave before Hydra adds its own line
         sys.exit(f"Error: {error}")
 
