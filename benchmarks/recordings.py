@@ -48,4 +48,4 @@ def peer():
 
 def intervals():
     for name in SMALL:
-        print(f"{name}, 200 seeds: {_figures(script('accuracy.py', name, 200).metrics)}")
+        print(f"{name}, 100 seeds: {_figures(script('accuracy.py', name, 100).metrics)}")
