@@ -7,8 +7,8 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
+from types import ModuleType
 
 import hydra
 import yaml
@@ -22,20 +22,20 @@ from sdeid.runner.folders import CONF, ISOLATED, NoteFolders, register_resolvers
 
 
 @functools.cache
-def _runner() -> Callable[[DictConfig], float]:
+def _job_module() -> ModuleType:
     """Imported late, so that --help is quick. The libraries' objects live until the exit, and the
     garbage collector would spend a fifth of a short run on walking through them."""
     gc.disable()
-    from sdeid.runner.job import run_job
+    from sdeid.runner import job
 
     gc.freeze()
     gc.enable()
-    return run_job
+    return job
 
 
 def _job(config: DictConfig) -> float:
     try:
-        return _runner()(config)
+        return _job_module().run_job(config)
     except SdeidError as error:  # only a lone job raises; leave before Hydra adds its own line
         sys.exit(f"Error: {error}")
 
