@@ -21,7 +21,8 @@ MOST_HARMONICS = 6
 class Peak(NamedTuple):
     period: float
     gain: float  # in log-likelihood, of its sine and cosine
-    sharpness: float  # its power over that right beside it, which is small for a resonance
+    place: int  # among the frequencies
+    power: float
 
 
 @dataclass(frozen=True)
@@ -74,12 +75,14 @@ class Periodogram:
             lobe = float(gains[best]) * (self._resolution / (place - place / k)) ** 2
             if gains[round(place / k)] > lobe - 2 * math.log(level):
                 harmonic = k
-        reach = round(BESIDE * self._resolution)
-        beside = self._tapered_power(row)[max(0, best - reach) : best + reach].median() / math.log(
-            2
-        )
         period = harmonic * self._size * self.spacing / place
-        return Peak(period, float(gains[best]), centre / float(beside + 1e-30))
+        return Peak(period, float(gains[best]), best, centre)
+
+    def sharpness(self, row: int, peak: Peak) -> float:
+        """A peak's power over that right beside it, which is small for a resonance."""
+        reach = round(BESIDE * self._resolution)
+        beside = self._tapered_power(row)[max(0, peak.place - reach) : peak.place + reach]
+        return peak.power / float(beside.median() / math.log(2) + 1e-30)
 
     def background(self, row: int, period: float) -> float:
         """The row's mean power around a period, over white noise's."""

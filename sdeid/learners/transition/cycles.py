@@ -65,7 +65,9 @@ def forcing(fit: Fit, now: Specification) -> Iterator[Proposal]:
     longest = spectrum.span / FEWEST_TURNS if fit.point.dispersions[1] > HEAVY_TAILS else math.inf
     for channel in range(len(channels)):
         peak, (kind, j) = spectrum.peak(channel, PART_LEVEL), divmod(channel, states)
-        if min(peak.gain, peak.sharpness) < spectrum.trials or peak.period > longest:
+        if peak.gain < spectrum.trials or peak.period > longest:
+            continue
+        if spectrum.sharpness(channel, peak) < spectrum.trials:
             continue
         phase = (residuals.clock - residuals.clock[0]) * (math.tau / peak.period)
         waves = torch.stack([wave(n * phase) for n in (1, 2, 3) for wave in (torch.sin, torch.cos)])
@@ -109,7 +111,7 @@ def periodic_states(fit: Fit, now: Specification, any_state: bool) -> Iterator[P
         if not (spectrum := Periodogram.of(x, values, spacing)):
             continue
         peaks = (spectrum.peak(row, PART_LEVEL) for row in range(len(values)))
-        period, gain, _ = max(peaks, key=lambda peak: peak.gain)
+        period, gain, *_ = max(peaks, key=lambda peak: peak.gain)
         if gain < spectrum.trials - math.log(PART_LEVEL) or spectrum.span < FEWEST_TURNS * period:
             continue
         error = spectrum.error(period, gain)
