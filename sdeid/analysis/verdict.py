@@ -159,7 +159,7 @@ def _jumps(diagnostics: ResidualDiagnostics, whitened: Tensor, seed: int) -> str
 
 def _lags(diagnostics: ResidualDiagnostics) -> list[Lag]:
     lags, tracks, flow = [], diagnostics.tracks, diagnostics.discretisation
-    steady = not tracks.inputs.diff()[:, ~tracks.first[1:]].any()  # or thinning loses inputs
+    steady = not tracks.inputs_vary  # or thinning loses inputs
     # Over much more than the flow's own time the closure fails, unless the model is linear.
     reach = 3 if flow.closure_error < 1e-4 else 1
     fastest = min(diagnostics.model.structure.forcing, default=math.inf) / tracks.usual_step

@@ -68,7 +68,7 @@ def without_shared_motion(
     tracks: Tracks, states: list[int]
 ) -> tuple[Tracks, dict[int, SharedMotion]]:
     """Test those states for a shared walk, and subtract it."""
-    if tracks.starts < 2 or tracks.inputs.diff()[:, ~tracks.first[1:]].any():
+    if tracks.starts < 2 or tracks.inputs_vary:
         return tracks, {}  # inputs that vary may be what moves the tracks together
     times, found = tracks.times.numpy(), {}
     stamps = (times / tracks.usual_step).round(4)

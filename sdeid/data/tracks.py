@@ -52,6 +52,11 @@ class Tracks:
         steps = self.steps
         return float(steps[steps > 0].median())
 
+    @property
+    def inputs_vary(self) -> bool:
+        """Whether any input changes along a track."""
+        return bool(self.inputs.diff()[:, ~self.first[1:]].any())
+
     def points(self, rows: Tensor | slice, timed: bool) -> Tensor:
         """The states and inputs at some rows, and their times if `timed`: (variables, ...)."""
         clock = [self.origin + self.times[None, rows]] if timed else []
