@@ -42,6 +42,13 @@ resolution: null # the grain that values were rounded to; false for none
 clipping: null # false if values that pile up at a limit are true ones
 period: null # of a forcing: a time, day, year or a list; false for none
 trend: null # whether f or G drifts with the time
+hidden: null # how many states were not recorded; 0 for none
+regimes: null # how many regimes, or populations of tracks; 0 for no such thing
+jumps: null # true or false
+outliers: null # whether some measurement errors are far larger than the rest
+volatility: null # whether a hidden state scales the noise
+vary: null # the constants of a formula that differ between tracks, such as [k]
+walls: null # as in a system's file; false for none
 periodic: null # {state: period}; false for none
 filled: null # false keeps rows that look interpolated or held
 shared_motion: null # false keeps a random walk that all tracks share

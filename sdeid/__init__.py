@@ -40,6 +40,13 @@ def fit(
     clipping: bool | str | None = None,
     period: float | str | list[float | str] | None = None,
     trend: bool | str | None = None,
+    hidden: int | bool | str | None = None,
+    regimes: int | bool | str | None = None,
+    jumps: bool | str | None = None,
+    outliers: bool | str | None = None,
+    volatility: bool | str | None = None,
+    vary: list[str] | str | None = None,
+    walls: Any = None,
     periodic: dict[str, float] | bool | str | None = None,
     filled: bool | str | None = None,
     shared_motion: bool | str | None = None,
@@ -60,22 +67,10 @@ def fit(
     `drift=MyNet()`. Print the result for its equations and its verdict; its `summary` holds all the
     figures. A failed verdict is also a `FitWarning`.
     """
-    from sdeid.data.measurements import Source
+    keys = dict(locals())
     from sdeid.runner import api
 
-    reading = sep, decimal, skiprows, timezone, metres, forces, potential
-    cleaning = filled, shared_motion, conserved
-    source = Source(
-        data, dt, columns or {}, layout, angles, hamiltonian, noises, periodic, *reading, *cleaning
-    )
-    settings = {"learner": learner, "model": model, "seed": seed, "device": device}
-    parts: dict[str, Any] = {
-        "order": order,
-        "exposure": exposure,
-        "measurement_noise": measurement_noise,
-    }
-    parts |= {"resolution": resolution, "clipping": clipping, "period": period, "trend": trend}
-    return api.fit(source, settings | parts, model_keys)
+    return api.fit(keys.pop("model_keys"), keys | {"columns": columns or {}})
 
 
 def load(run: str | PathLike[str], **modules: Any) -> Result:

@@ -7,3 +7,9 @@ period: ${period}
 trend: ${trend}
 resolution: ${resolution}
 clipping: ${clipping}
+hidden: ${hidden}
+regimes: ${regimes}
+jumps: ${jumps}
+outliers: ${outliers}
+volatility: ${volatility}
+vary: ${vary}

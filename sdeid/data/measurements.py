@@ -41,6 +41,7 @@ class Source:
     filled: Any = None
     shared_motion: Any = None
     conserved: Any = None
+    walls: Any = None
 
     def looks_for(self, key: str) -> bool:
         if (value := getattr(self, key)) not in (None, "auto", True, False):

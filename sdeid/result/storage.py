@@ -49,7 +49,7 @@ from sdeid.statespace.observation import (
     VaryingNoise,
 )
 
-FORMAT_VERSION = 3  # versions 1 and 2 hold a bare model, and lack fields that have defaults
+FORMAT_VERSION = 4  # earlier ones lack fields that have defaults; 1 and 2 hold a bare model
 MODEL_FILE = "model.safetensors"
 
 # The only classes that a file can name. These names and their fields are the file format.

@@ -12,22 +12,30 @@ from sdeid.learners.base import Training
 from sdeid.result.result import Result
 from sdeid.result.views import as_json
 from sdeid.runner.assessing import assessed, result_of
-from sdeid.runner.choices import MODEL_KEYS, build_families, build_learner, is_module
+from sdeid.runner.choices import (
+    MODEL_KEYS,
+    TRANSITION_KEYS,
+    build_families,
+    build_learner,
+    field_names,
+    is_module,
+)
 from sdeid.runner.fitting import Fitting, fit_measurements
 from sdeid.runner.schema import given
 from sdeid.runner.snapshots import LAYOUT, SnapshotData
 
 
-def fit(source: Source, settings: dict[str, Any], model_keys: dict[str, Any]) -> Result:
-    """`settings` holds the learner, the model, the seed, the device and the learner's keys."""
+def fit(model_keys: dict[str, Any], settings: dict[str, Any]) -> Result:
+    """`settings` holds every named argument of `sdeid.fit`."""
     if strays := set(model_keys) - MODEL_KEYS:
-        raise unknown("keyword", min(strays), {*MODEL_KEYS, *settings, *vars(source)})
+        raise unknown("keyword", min(strays), {*MODEL_KEYS, *settings})
+    source = Source(**{key: settings[key] for key in field_names(Source)})
     for key in ("hamiltonian", "forces", "potential"):  # each may be the part itself
         if isinstance(part := getattr(source, key), str | list | dict) or is_module(part):
             model_keys, source = model_keys | {key: part}, replace(source, **{key: True})  # type: ignore[arg-type]
     usual = "spinode" if source.layout == LAYOUT else "transition"
     settings = settings | {"learner": settings["learner"] or usual}
-    own = {key: settings[key] for key in settings.keys() - {"learner", "model", "seed", "device"}}
+    own = {key: settings[key] for key in sorted(TRANSITION_KEYS)}
     learner = build_learner(settings["learner"], given(own))
     require_count("seed", settings["seed"], least=0, most=2**62)
     families = build_families(settings["model"], model_keys, source.hamiltonian, settings["seed"])

@@ -46,6 +46,7 @@ def field_names(*kinds: type) -> set[str]:
 
 
 MODEL_KEYS = field_names(*(kind for kinds in MODELS.values() for kind in kinds))
+TRANSITION_KEYS = field_names(Transition) - field_names(Method)
 
 
 def build_learner(choice: Any, keys: dict[str, Any]) -> Method:

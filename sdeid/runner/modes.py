@@ -15,6 +15,7 @@ from sdeid.models.printing import CONFOUNDED
 from sdeid.result.result import Result
 from sdeid.result.storage import load_model
 from sdeid.runner.black_box import for_few_starts
+from sdeid.runner.choices import TRANSITION_KEYS
 from sdeid.runner.design_options import design_metrics
 from sdeid.runner.evaluation import evaluate
 from sdeid.runner.fitting import Fitting
@@ -39,15 +40,6 @@ MODES = ("train", "evaluate", "simulate", "smooth", "suggest")
 ON_SAVED_DATA = ("evaluate", "smooth")  # without data=, these read the run's own
 POOR_MISFIT = 3.0
 SOURCE_KEYS = [field.name for field in fields(Source)]
-TRANSITION_KEYS = [
-    "order",
-    "exposure",
-    "measurement_noise",
-    "resolution",
-    "clipping",
-    "period",
-    "trend",
-]
 
 
 def prepare(config: Config, record: Record) -> Callable[[], Metrics]:

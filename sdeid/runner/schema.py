@@ -65,6 +65,13 @@ class Config:
     clipping: Any
     period: Any
     trend: Any
+    hidden: Any
+    regimes: Any
+    jumps: Any
+    outliers: Any
+    volatility: Any
+    vary: Any
+    walls: Any
     periodic: Any
     filled: Any
     shared_motion: Any

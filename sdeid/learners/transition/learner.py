@@ -47,6 +47,13 @@ class Transition(Method):
     clipping: Any = None  # false if values that pile up at a limit are true ones
     period: Any = None  # of a forcing: a time, "day" or "year", or a list of them
     trend: Any = None
+    hidden: Any = None  # how many states were not recorded
+    regimes: Any = None  # how many regimes, or populations of tracks
+    jumps: Any = None
+    outliers: Any = None  # whether some measurement errors are far larger than the rest
+    volatility: Any = None  # whether a hidden state scales the noise
+
+    vary: Any = None  # the constants of a formula that differ between tracks
 
     integrator = "rk4_levy"  # it reads how a noise-free state follows a noisy one within a step
 
