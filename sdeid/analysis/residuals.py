@@ -162,6 +162,6 @@ class ResidualDiagnostics:
         _, gradient, information = point.quadratic
         covariance = free @ inverse(free.T @ (information + precision.diag()) @ free) @ free.T
         step = -covariance @ (gradient + precision * model.theta())
-        for k, bounds in enumerate(reversed(model.observation.bounds), 1):
-            step[-k] = (model.theta()[-k] + step[-k]).clamp(*bounds) - model.theta()[-k]
+        for k, low, high in model.bounds():
+            step[k] = (model.theta()[k] + step[k]).clamp(low, high) - model.theta()[k]
         return step, covariance

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from sdeid.optim.selector import Trial
 from sdeid.statespace.observation import ObservationModel
 
@@ -11,6 +13,9 @@ class Estimate:
     observation: ObservationModel = field(default_factory=ObservationModel)
     observation_errors: tuple[float, ...] = ()  # the standard errors of its parameters
     period_errors: tuple[float, ...] = ()  # of the forcing's periods; 0 for one that is fixed
+    # Of all the state-space model's parameters, in their order.
+    covariance: Tensor | None = field(default=None, compare=False, kw_only=True)
+    change_intervals: tuple[tuple[float, float], ...] = field(default=(), kw_only=True)
     order: int = 1
     converged: bool = True
     confined: bool = True  # whether simulated paths stay finite, as the data did

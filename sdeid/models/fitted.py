@@ -14,6 +14,7 @@ from sdeid.errors import SdeidError
 from sdeid.models.function import Function, Orders
 from sdeid.resources import CACHED_VALUES
 from sdeid.sde.base import SDE
+from sdeid.sde.latent import Latent
 from sdeid.sde.structure import Structure
 
 Part = Literal["drift", "noise", "both"]
@@ -51,6 +52,9 @@ class FittedSDE(SDE):
     drift_functions: tuple[Function, ...]
     noise_functions: tuple[Function, ...]
     posterior: Tensor | None = field(default=None, kw_only=True)  # the covariance of `theta()`
+    latent: Latent = field(default_factory=Latent, kw_only=True)
+    # The functions are the first regime's. Each other regime adds its row to `theta()`.
+    offsets: Tensor | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def kramers_moyal(self, points: Tensor, part: Part = "both") -> Tensor:
@@ -79,12 +83,38 @@ class FittedSDE(SDE):
 
     def with_functions(self, functions: list[Function], part: Part = "both") -> Self:
         split = len(self.drift_functions) if part != "noise" else 0
-        return replace(
+        new = replace(
             self,
             posterior=None,
             drift_functions=tuple(functions[:split]) if part != "noise" else self.drift_functions,
             noise_functions=tuple(functions[split:]) if part != "drift" else self.noise_functions,
         )
+        return new if self.offsets is None else new.with_latent_of(self)
+
+    def with_latent_of(self, other: FittedSDE) -> Self:
+        """With the other's jumps and chain, and its offsets in the terms that both have."""
+        offsets, theta = other.offsets, self.theta()
+        if offsets is not None and (keys := self._keys()) != (others := other._keys()):
+            places = {key: k for k, key in enumerate(others)}
+            offsets = torch.nn.functional.pad(offsets, (0, 1))[:, [places.get(k, -1) for k in keys]]
+        offsets = None if offsets is None else offsets.to(theta)
+        return replace(self, latent=other.latent, offsets=offsets)
+
+    def _keys(self) -> list[tuple[int, str]]:
+        """What each parameter is, in a way that outlasts a change of the candidate terms."""
+        keys, row = [], 0
+        for function in self.functions():
+            names = getattr(function, "library", None) or getattr(function, "constants", None)
+            keys += [(row, name) for name in names or [""] * len(function.theta)]
+            row += len(function.scale)
+        return keys
+
+    @functools.cached_property
+    def regimes(self) -> tuple[FittedSDE, ...]:
+        if self.offsets is None:
+            return (self,)
+        first = replace(self, latent=replace(self.latent, chain=None), offsets=None)
+        return (first, *(first.with_theta(self.theta() + offset) for offset in self.offsets))
 
     def chunk_points(self, part: Part = "both") -> int:
         """How many points to evaluate at once, for the terms at all of them to stay in cache."""

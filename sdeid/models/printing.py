@@ -13,6 +13,7 @@ from sdeid.models.formula import Formula
 from sdeid.models.function import Function
 from sdeid.models.terms import Terms
 from sdeid.sde import formulas
+from sdeid.sde.latent_keys import FORMULA_KEYS, written
 from sdeid.sde.noise_rank import noises_are_confounded
 
 SHOWN_DIGITS, EXACT_DIGITS = 6, 17
@@ -136,6 +137,11 @@ def definition(model: FittedSDE) -> dict[str, Any] | None:
         entry["low" if wall.side > 0 else "high"] = wall.position
         entry |= {} if wall.velocity is None else {"velocity": states[wall.velocity]}
     keys["domain"] = dict(zip(structure.variables, model.box.T.tolist(), strict=True))
+    keys |= written(model.latent, states)
+    if len(model.regimes) > 1:
+        regimes = (definition(regime) or {} for regime in model.regimes)
+        keys["regimes"] = [{key: own[key] for key in FORMULA_KEYS if key in own} for own in regimes]
+        keys = {key: value for key, value in keys.items() if key not in FORMULA_KEYS}
     return {key: value for key, value in keys.items() if value}
 
 

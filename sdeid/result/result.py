@@ -15,8 +15,9 @@ from sdeid.learners.estimate import Estimate
 from sdeid.models import printing
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.module import ModuleFunction
-from sdeid.result import views
+from sdeid.result import latent_views, views
 from sdeid.sde.base import SDE
+from sdeid.sde.latent import Latent
 from sdeid.sde.structure import Structure
 from sdeid.statespace.model import StateSpaceModel
 from sdeid.validation import typed
@@ -58,11 +59,25 @@ class Result(SDE):
     def default_method(self) -> str:  # type: ignore[override]
         return self.model.default_method
 
+    @property
+    def latent(self) -> Latent:  # type: ignore[override]
+        return self.model.latent
+
+    @functools.cached_property
+    def regimes(self) -> tuple[SDE, ...]:
+        """The SDE of each regime or population, with the covariance of its parameters."""
+        if self.latent.regimes == 1:
+            return (self,)
+        assert self.estimate
+        return tuple(map(Result, latent_views.regime_models(self.state_space, self.estimate)))
+
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        return self.model.coefficients(points)
+        return (self.model.averaged if self.latent.regimes > 1 else self.model.coefficients)(points)
 
     def ito_drift(self, points: Tensor) -> Tensor:
-        return self.model.ito_drift(points)
+        return (
+            super().ito_drift(points) if self.latent.regimes > 1 else self.model.ito_drift(points)
+        )
 
     def energies(self, points: Tensor) -> Tensor:
         return self.model.energies(points)
@@ -110,7 +125,12 @@ class Result(SDE):
     @property
     def description(self) -> list[str]:
         """The equations, their constants' intervals and the remarks, line by line."""
-        lines = [printing.convention(self.model), *printing.formula_lines(self.model)]
+        lines = [printing.convention(self.model)]
+        if self.latent.regimes > 1:
+            for k, regime in enumerate(self.regimes):
+                lines += [f"Regime {k}:", *(f"  {line}" for line in regime.description[1:])]  # type: ignore[attr-defined]
+            return lines
+        lines += printing.formula_lines(self.model)
         if constants := printing.constants(self.model):
             lines += ["95% intervals:", *(f"  {c.equation}  {c.term}:  {c}" for c in constants)]
         return lines + self.remarks
@@ -118,7 +138,10 @@ class Result(SDE):
     @property
     def parts(self) -> list[str]:
         """What was found beside the equation, in sentences."""
-        return views.parts(self.model, self.estimate) if self.estimate else []
+        if not self.estimate:
+            return []
+        mixed = latent_views.sentences(self.state_space, self.estimate)
+        return mixed + views.parts(self.model, self.estimate)
 
     @functools.cached_property
     def summary(self) -> dict[str, Any]:
@@ -133,6 +156,7 @@ class Result(SDE):
             summary |= views.equation_metrics(self.model) | {"description": self.description}
         if self.estimate:
             summary |= views.estimate_metrics(self.model, self.estimate)
+            summary |= latent_views.metrics(self.state_space, self.estimate)
         if self.assessment:
             summary |= self.assessment.metrics()
         return views.as_json(summary)

@@ -35,6 +35,8 @@ from sdeid.optim.selector import Trial
 from sdeid.result.migration import from_summary
 from sdeid.result.result import Reading, Result
 from sdeid.saving import write_whole
+from sdeid.sde.chains import Changes, Populations, Switching, Volatility
+from sdeid.sde.latent import Jumps, Latent
 from sdeid.sde.structure import Structure
 from sdeid.sde.walls import Wall
 from sdeid.serialising import describe, rebuild
@@ -48,6 +50,7 @@ from sdeid.statespace.observation import (
     RowErrors,
     VaryingNoise,
 )
+from sdeid.statespace.outliers import Outliers
 
 FORMAT_VERSION = 4  # earlier ones lack fields that have defaults; 1 and 2 hold a bare model
 MODEL_FILE = "model.safetensors"
@@ -79,6 +82,13 @@ KINDS: dict[str, type] = {
     "rounding": Rounding,
     "clipping": Clipping,
     "motion_blur": MotionBlur,
+    "outliers": Outliers,
+    "latent": Latent,
+    "jumps": Jumps,
+    "switching": Switching,
+    "populations": Populations,
+    "changes": Changes,
+    "volatility": Volatility,
     "assessment": Assessment,
     "stable_state": StableState,
     "verdict": Verdict,

@@ -71,7 +71,7 @@ def parts(model: FittedSDE, estimate: Estimate) -> list[str]:
         lines.append(f"Motion blur: each value is a mean over a time of {exposure}.")
     for period, error in zip(structure.forcing, estimate.period_errors, strict=True):
         lines.append(f"The process is forced with a period of {_measured(period, error, 9)}.")
-    if structure.timed:
+    if structure.timed and (structure.trend or structure.forcing):
         lines.append("The model depends on the time t, which is the data's own clock.")
     for name in structure.angles:
         turn = f"{structure.periods[name]:.7g}" if name in structure.periods else "2π"

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from sdeid.errors import SdeidError
+from sdeid.sde.chains import Changes, Volatility
 from sdeid.sde.clock import as_times
 from sdeid.sde.dynamics import Dynamics
 from sdeid.sde.inputs import InputPath, as_numbers, input_columns
+from sdeid.sde.latent import Jumps
 from sdeid.sde.matrices import outer
 from sdeid.sde.simulation import Simulator, divergence_warning
 
@@ -25,6 +27,22 @@ class SDE(Dynamics):
     def schedule(self) -> Mapping[str, Callable[[Tensor], Tensor]]:
         """The inputs whose default is a function of time."""
         return {}
+
+    @property
+    def switching(self) -> Any:
+        """The rates from each regime to each other one, in a matrix whose rows sum to zero."""
+        chain = self.latent.chain
+        return (
+            chain.generator() if chain and chain.switches_regimes else torch.zeros(1, 1)
+        ).numpy()
+
+    @property
+    def jumps(self) -> Jumps | None:
+        return self.latent.jumps
+
+    @property
+    def volatility(self) -> Volatility | None:
+        return self.latent.chain if isinstance(self.latent.chain, Volatility) else None
 
     def drift(self, x: Any, u: Any = None, t: Any = None) -> Any:
         """The Itô drift: (n, d) to (n, d)."""
@@ -127,7 +145,9 @@ class SDE(Dynamics):
         """The columns that follow the states: the inputs, and then the time if the SDE is timed."""
         structure = self.structure
         if structure.timed and t is None:
-            raise SdeidError("This SDE depends on time. Give t, once or for each row.")
+            if structure.trend or structure.forcing or isinstance(self.latent.chain, Changes):
+                raise SdeidError("This SDE depends on time. Give t, once or for each row.")
+            t = 0.0  # it is one regime of a process that changes, and is itself steady
         if t is None or not (structure.timed or self.schedule):
             return input_columns(u, structure.inputs, rows)
         times = as_times(t, structure.time_unit).to(rows).flatten()

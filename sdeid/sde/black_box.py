@@ -18,6 +18,7 @@ from sdeid.sde.base import SDE
 from sdeid.sde.boxes import volume_points
 from sdeid.sde.definition import Definition, check_names, read_box
 from sdeid.sde.dynamics import Dynamics
+from sdeid.sde.latent_keys import LATENT_KEYS
 from sdeid.sde.simulation import Forcing, Keep, Simulator, wiener
 from sdeid.sde.structure import TIME, Structure
 from sdeid.sde.system import System
@@ -218,7 +219,7 @@ class _Calls(Simulator):
 
 
 def _check_keys(definition: Definition) -> None:
-    for key in (*NEEDLESS, *FLAGS):
+    for key in (*NEEDLESS, *LATENT_KEYS, *FLAGS):
         value = getattr(definition, key)
         if value and not (key in FLAGS and value is True):
             remedy = "Set it to true, or leave it out." if key in FLAGS else "Leave it out."

@@ -43,6 +43,12 @@ class Definition:
     angles: list[str] = field(default_factory=list)
     periodic: dict[str, float] = field(default_factory=dict)
     time_unit: str = ""
+    jumps: Any = None
+    volatility: Any = None
+    regimes: list[Any] = field(default_factory=list)  # with one of the next three
+    switching: Any = None
+    shares: Any = None
+    changes: Any = None
     simulator: str | None = None  # in place of the formulas
     noises: int | None = None  # of a simulator
 
@@ -53,7 +59,8 @@ class Definition:
     @property
     def timed(self) -> bool:
         """Whether it speaks of the time. A state, input or parameter called t is not the time."""
-        return TIME not in self.names and (TIME in self.domain or TIME in self.names_in_formulas())
+        named = TIME in self.domain or TIME in self.names_in_formulas()
+        return TIME not in self.names and (named or self.changes is not None)
 
     @property
     def autonomous(self) -> tuple[str, ...]:
@@ -67,7 +74,9 @@ class Definition:
 
     def names_in_formulas(self) -> list[str]:
         parts = self.hamiltonian, self.noise_hamiltonians, self.drift, self.diffusion
-        return formulas.NAME.findall(str((*parts, self.covariance, self.forces, self.potential)))
+        return formulas.NAME.findall(
+            str((*parts, self.covariance, self.forces, self.potential, self.regimes))
+        )
 
 
 def read_hamiltonians(
@@ -111,7 +120,7 @@ def read_fields(
         raise unknown(f"{key}.convention", definition.convention, ("ito", "stratonovich"))
     states = definition.states
     f = _read_drift(definition, names, key)
-    diffusion = _by_state(definition.diffusion, states, f"{key}.diffusion")
+    diffusion = by_state(definition.diffusion, states, f"{key}.diffusion")
     rows = {name: _as_list(row) for name, row in diffusion.items()}
     if len({len(row) for row in rows.values()}) > 1 or (
         len(rows) > 1 and not all(isinstance(row, list) for row in diffusion.values())
@@ -137,7 +146,7 @@ def _read_drift(definition: Definition, names: Names, key: str) -> list[sympy.Ex
             raise SdeidError(f"{key}.potential stands for the drift. Leave out {key}.drift.")
         potential = formulas.parse(definition.potential, names, f"{key}.potential")
         return [-potential.diff(formulas.symbol(name)) for name in states]
-    drift = _by_state(definition.drift, states, f"{key}.drift")
+    drift = by_state(definition.drift, states, f"{key}.drift")
     if missing := [name for name in states if name not in drift]:
         raise SdeidError(f"{key}.drift has no formula for {missing[0]}. Add one, or 0.")
     return [formulas.parse(drift[name], names, f"{key}.drift.{name}") for name in states]
@@ -153,7 +162,7 @@ def read_forces(definition: Definition, names: Names, key: str = "system") -> li
             f"into {key}.drift."
         )
     momenta = definition.states[: len(definition.states) // 2]
-    forces = _by_state(definition.forces, momenta, f"{key}.forces", "momentum")
+    forces = by_state(definition.forces, momenta, f"{key}.forces", "momentum")
     return [formulas.parse(forces.get(p, 0), names, f"{key}.forces.{p}") for p in momenta]
 
 
@@ -167,7 +176,7 @@ def read_covariance(definition: Definition, names: Names) -> sympy.Matrix:
         raise SdeidError("Give system.covariance with an Itô drift, and without system.diffusion.")
     states = definition.states
     covariance = sympy.zeros(len(states))
-    for name, row in _by_state(definition.covariance, states, "system.covariance").items():
+    for name, row in by_state(definition.covariance, states, "system.covariance").items():
         j, key = states.index(name), f"system.covariance.{name}"
         if len(_as_list(row)) != j + 1:
             raise SdeidError(f"Give {key} one formula each for {', '.join(states[: j + 1])}.")
@@ -244,7 +253,7 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _by_state(entries: Any, states: list[str], key: str, kind: str = "state") -> dict[str, Any]:
+def by_state(entries: Any, states: list[str], key: str, kind: str = "state") -> dict[str, Any]:
     """Accept a mapping from state to entry, or a list in the states' order."""
     if isinstance(entries, Mapping):
         for name in entries:
@@ -277,7 +286,8 @@ def check_names(definition: Definition) -> None:
     for name, value in definition.inputs.items():
         if not isinstance(value, str) and not is_number(value):
             raise SdeidError(f"system.inputs.{name} is {value}. Set it to a finite number.")
-    others = str((definition.walls, list(definition.inputs.values())))
+    latent = definition.jumps, definition.volatility, definition.switching, definition.shares
+    others = str((definition.walls, list(definition.inputs.values()), latent, definition.changes))
     used = definition.names_in_formulas() + formulas.NAME.findall(others)
     for name in definition.parameters:
         if name not in used:

@@ -1,5 +1,7 @@
 """The coefficients of an SDE, in the form that integrators and learners evaluate."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -7,6 +9,8 @@ import torch
 from torch import Tensor
 
 from sdeid.errors import SdeidError
+from sdeid.sde.latent import Latent
+from sdeid.sde.matrices import clipped_cholesky, outer
 from sdeid.sde.structure import Structure
 
 
@@ -16,6 +20,21 @@ class Dynamics(ABC):
     structure: Structure
     box: Tensor  # (2, variables): the corners of the domain, or of the data for a fitted model
     default_method = "rk4"
+    latent = Latent()  # its jumps and its hidden chain
+
+    @property
+    def regimes(self) -> tuple[Dynamics, ...]:
+        """The SDEs that the chain switches between; only this one if there is none."""
+        return (self,)
+
+    def averaged(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """`coefficients`, with f and G averaged over the regimes that may hold at the points."""
+        assert self.latent.chain
+        weights = self.latent.chain.occupancy(points[-1]).unbind(-1)
+        pairs = [regime.coefficients(points) for regime in self.regimes]
+        f = torch.stack([w * f for w, (f, _) in zip(weights, pairs, strict=True)]).sum(0)
+        covariance = torch.stack([w * outer(g) for w, (_, g) in zip(weights, pairs, strict=True)])
+        return f, clipped_cholesky(covariance.sum(0))
 
     @abstractmethod
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ from sdeid.errors import SdeidError, require_count, require_positive, unknown
 from sdeid.resources import chunks, parallel_map, require_memory
 from sdeid.sde.dynamics import Dynamics
 from sdeid.sde.integrators import METHODS, RESOLUTION, rk4_levy
+from sdeid.sde.latent_paths import LatentPaths
 from sdeid.sde.structure import advanced
 from sdeid.sde.time_scale import pace, with_frequency
 
@@ -35,10 +36,15 @@ Forcing = Callable[[Tensor, slice, int, float], Tensor]
 Keep = Callable[[slice, int, Tensor, Tensor | None], None]
 
 
+def seeded(seed: int | Sequence[int], device: torch.device) -> torch.Generator:
+    return torch.Generator(device).manual_seed(
+        int(np.random.SeedSequence(seed).generate_state(1)[0])
+    )
+
+
 def wiener(noises: int, like: Tensor, seed: int | Sequence[int]) -> Noise:
     """A source of increments for as many paths as `like` has points."""
-    state = int(np.random.SeedSequence(seed).generate_state(1)[0])
-    generator = torch.Generator(like.device).manual_seed(state)
+    generator = seeded(seed, like.device)
 
     def draw(h: float) -> Tensor:
         # Single-precision normals are vectorised, and several times faster than doubles.
@@ -68,9 +74,11 @@ class Simulator:
         if not np.all(np.diff(times) > 0):
             raise SdeidError("The times do not increase. List them in order, after the start.")
         method, duration = self.method or sde.default_method, times[-1] - times[0]
-        step = self.step or min(
-            RESOLUTION[method] / _pace_over(sde, starts, times, forcing), duration / MIN_STEPS or 1
-        )
+        step = self.step
+        if not step:
+            rates = [_pace_over(regime, starts, times, forcing) for regime in sde.regimes]
+            rates += [sde.latent.chain.pace] if sde.latent.chain else []
+            step = min(RESOLUTION[method] / max(rates), duration / MIN_STEPS or 1)
         if not duration <= MAX_STEPS * step:
             raise SdeidError(
                 f"Reaching t = {times[-1]:g} in steps of {step:.3g} takes over {MAX_STEPS:,} "
@@ -79,15 +87,24 @@ class Simulator:
         return Simulator(method, step)
 
     def walk(
-        self, sde: Dynamics, points: Tensor, times: Sequence[float], noise: Noise
+        self,
+        sde: Dynamics,
+        points: Tensor,
+        times: Sequence[float],
+        noise: Noise,
+        latent: LatentPaths | None = None,
     ) -> Iterator[Tensor]:
         """Yield the states at each of `times`. Steps are shortened to land on them exactly.
 
-        A timed SDE's clock starts from the points' last row, and advances as `times` do.
+        A timed SDE's clock starts from the points' last row, and advances as `times` do. To go
+        on from an earlier walk, pass the same `latent` again.
         """
         x, u = points.tensor_split([sde.structure.dimension])
         conditions = functools.partial(_conditions, sde, u, times, None, slice(None))
-        return (x for x, _ in self._steps(sde, x, conditions, times, noise))
+        if sde.latent and not latent:  # seeded by the noise, so that each walk has its own
+            seed = noise(1.0).flatten()[:2].float().view(torch.int32).abs().tolist()
+            latent = LatentPaths(sde, seeded([0, *seed], x.device))
+        return (x for x, _ in self._steps(sde, x, conditions, times, noise, latent))
 
     def spread(
         self,
@@ -110,7 +127,11 @@ class Simulator:
                 x = x + wiener(d, x, (*seed, part.start, 1))(perturbation**2)
             noise = wiener(sde.structure.noises, x, (*seed, part.start))
             conditions = functools.partial(_conditions, sde, points[d:], times, forcing, part)
-            for index, (cloud, hit) in enumerate(self._steps(sde, x, conditions, times, noise)):
+            latent = (
+                LatentPaths(sde, seeded((*seed, part.start, 2), x.device)) if sde.latent else None
+            )
+            steps = self._steps(sde, x, conditions, times, noise, latent)
+            for index, (cloud, hit) in enumerate(steps):
                 keep(part, index, cloud, hit)
 
         size = CHUNK * (3 if starts.dtype == torch.float32 else 1) // (d * paths)
@@ -149,6 +170,7 @@ class Simulator:
         conditions: Callable[[int, float], Tensor],
         times: Sequence[float],
         noise: Noise,
+        latent: LatentPaths | None,
     ) -> Iterator[tuple[Tensor, Tensor | None]]:
         """The states at each time, and which paths hit a wall since the last one."""
         assert self.method is not None
@@ -156,7 +178,7 @@ class Simulator:
         scheme = METHODS[self.method]
 
         def increment(row: int, t: float, x: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
-            return sde.increment(x, conditions(row, t), h, dw, ito)
+            return (latent or sde).increment(x, conditions(row, t), h, dw, ito)
 
         yield x, None
         for row, (start, end) in enumerate(itertools.pairwise(times)):
@@ -164,7 +186,10 @@ class Simulator:
             a, h, hit = functools.partial(increment, row), (end - start) / count, None
             for k in range(count):
                 dw = torch.cat([noise(h), noise(h / 12)]) if scheme is rk4_levy else noise(h)
-                x = scheme(a, start - times[0] + k * h, x, h, dw)
+                elapsed = start - times[0] + k * h
+                if latent:
+                    x = latent.advance(x, conditions(row, elapsed + h / 2), h)
+                x = scheme(a, elapsed, x, h, dw)
                 for wall in sde.structure.walls:
                     hit = wall.bounce(x) if hit is None else hit | wall.bounce(x)
             yield x, hit

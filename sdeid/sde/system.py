@@ -22,6 +22,7 @@ from sdeid.sde.definition import (
     read_hamiltonians,
     read_walls,
 )
+from sdeid.sde.latent_keys import read_latent, regime_definitions
 from sdeid.sde.matrices import clipped_cholesky
 from sdeid.sde.periodicity import common_period
 from sdeid.sde.program import STEP, Program
@@ -36,12 +37,22 @@ class System(SDE):
     Stratonovich one plus ½ Σₖ (∇gₖ) gₖ.
     """
 
-    def __init__(self, definition: Definition) -> None:
-        check_names(definition)
+    def __init__(self, definition: Definition, within: Definition | None = None) -> None:
+        """`within` is the whole file, if this is only one of its regimes."""
+        whole = within or definition
+        if not within:
+            check_names(definition)
+        self._regimes: tuple[System, ...] = (self,)
+        if definition.regimes:
+            definitions = regime_definitions(definition)
+            self._regimes = tuple(System(own, whole) for own in definitions)
+            definition = definitions[0]
+            if len({regime.structure.noises for regime in self._regimes}) > 1:
+                raise SdeidError("The regimes differ in their number of noises. Pad them with 0.")
         if definition.noises is not None:
             raise SdeidError("system.noises is for a simulator. Formulas show it, so leave it out.")
         states = tuple(definition.states)
-        timed = definition.timed
+        timed = whole.timed
         variables = (*states, *definition.inputs, *([TIME] if timed else []))
         self.box = read_box(definition.domain, variables, "system.domain", timed)
         self._symbols = [formulas.symbol(name) for name in variables]
@@ -75,6 +86,7 @@ class System(SDE):
             self._potential = [formulas.parse(definition.potential, names, "system.potential")]
         known = {name: self._known_drift(name, states) for name in definition.known}
         constants = {name: names[name] for name in definition.parameters}
+        self.latent = read_latent(definition if within else whole, constants)
         inputs, self._schedule = _read_inputs(definition, constants)
         walls = read_walls(definition.walls, states, constants)
         if any(wall.behind(self.box.T).any() for wall in walls):
@@ -103,12 +115,18 @@ class System(SDE):
         return self._schedule
 
     @property
+    def regimes(self) -> tuple[SDE, ...]:
+        return self._regimes
+
+    @property
     def period(self) -> float | None:
         """Of the forcing, if the formulas are periodic in time."""
         parts = [*self._drifts[True], *self._g]
         return common_period(parts, self._symbols[-1]) if self.structure.timed else None
 
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        if len(self._regimes) > 1:
+            return self.averaged(points)
         f, g = self._fields(points, ito=True)
         return f, clipped_cholesky(g) if self._by_covariance else g
 

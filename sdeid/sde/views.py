@@ -1,5 +1,6 @@
 """An SDE with its time held fixed, or set on a range of times that it shares with another."""
 
+import bisect
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -10,16 +11,27 @@ from torch import Tensor
 from sdeid.errors import SdeidError
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import free_variables
+from sdeid.sde.chains import Changes
 from sdeid.sde.clock import as_times
+from sdeid.sde.dynamics import Dynamics
 
 
 class _View(SDE):
     """Evaluates another SDE, after dropping or appending the row of the time."""
 
-    def __init__(self, sde: SDE, box: Tensor, time: float | None = None) -> None:
+    def __init__(self, sde: Dynamics, box: Tensor, time: float | None = None) -> None:
         self._sde, self._time, self.box = sde, time, box
         self.structure = replace(sde.structure, timed=time is None)
-        self.default_method = sde.default_method
+        self.default_method, self.latent = sde.default_method, sde.latent
+        if isinstance(chain := sde.latent.chain, Changes) and time is not None:
+            self._sde = sde.regimes[bisect.bisect_left(chain.times, time)]
+            self.latent = self._sde.latent
+
+    @property
+    def regimes(self) -> tuple[Dynamics, ...]:
+        if self.latent.regimes == 1:
+            return (self,)
+        return tuple(_View(regime, self.box, self._time) for regime in self._sde.regimes)
 
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
         return self._sde.coefficients(self._own(points))

@@ -58,7 +58,7 @@ class Discretisation:
         return self.level > other.level or self.cumulant_closure > other.cumulant_closure
 
     def propagator(self, sde: FittedSDE) -> Propagator:
-        structure = sde.structure
+        sde, structure = sde.regimes[0], sde.structure
         box = sde.box[:, : structure.dimension].to(sde.functions()[0].theta, copy=True)
         entries = entries_among(structure.unknown if sde.noise_functions else [])
         if type(sde) is FieldModel and all(isinstance(f, Terms) for f in sde.noise_functions):

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +31,17 @@ from sdeid.statespace.windows import Windows
 
 OUTLIER = 7.0  # deviations, beyond which an innovation's weight is lowered
 EDGEWORTH = 3.0  # deviations, beyond which a cumulant series no longer describes a density
+
+
+class Leg(NamedTuple):
+    """What the data alone say of one interval of every window."""
+
+    rows: Tensor  # at which it ends
+    earlier: Tensor  # and begins
+    inside: Tensor  # false where a short window repeats its last row
+    scored: Tensor  # whether the row belongs to the likelihood
+    settled: Tensor  # whether the rows before it have shown all the states
+    inputs: Tensor
 
 
 @dataclass(frozen=True)
@@ -196,37 +207,55 @@ class Filter:
     recursive: bool
 
     def steps(self, windows: Windows) -> Iterator[Step]:
-        (rows, inside, scored), tracks = windows.rows(), self.tracks
-        observation, recorded = self.model.observation, len(tracks.states)
-        mean, covariance = self.first(rows[0])
+        start, legs = self.first(windows.begin), self.legs(windows)
+        for leg in legs:
+            step = self.step(leg, start)
+            yield step
+            if leg is not legs[-1]:
+                start = self.within_reach(step.updated())
+
+    def legs(self, windows: Windows) -> list[Leg]:
+        (rows, inside, scored), observation = windows.rows(), self.model.observation
         if observation.censors:
             scored = scored & self._bounded[rows.roll(1, 0)]
         # One row does not show a velocity, or how far a blurred value lags behind its state.
-        unsure = len(mean) > recorded or bool(observation.exposure)
-        horizon = max(self.discretisation.horizon, self.marginals.long_step)
-        for k in range(1, len(rows)):
-            duration = tracks.times[rows[k]] - tracks.times[rows[k - 1]]
-            followed, inputs = duration <= horizon, self._inputs(rows[k - 1])
-            duration = duration * followed
-            end = self._propagator.carry_exposed(
-                (mean, covariance), inputs, duration, observation.exposure, recorded
-            )
-            followed &= ~self._propagator.strayed(end)
-            end = self._repaired(end, followed)
-            counted = scored[k] & followed & (k > 1 or not unsure)
-            exposure = duration.clamp_max(observation.exposure) if observation.exposure else None
-            interval = rows[k], scored[k], followed, counted, duration, exposure, inputs
-            step = self._observed(interval, (mean, covariance), end, inside[k])
-            yield step
-            if k + 1 < len(rows):
-                mean, covariance = step.updated()
-                mean = self._propagator.within_reach(mean)
+        settled = torch.ones_like(inside)
+        if self.model.sde.structure.dimension > len(self.tracks.states) or observation.exposure:
+            settled[:2] = False
+        return [
+            Leg(rows[k], rows[k - 1], inside[k], scored[k], settled[k], self._inputs(rows[k - 1]))
+            for k in range(1, len(rows))
+        ]
 
-    def _observed(
-        self, interval: tuple[Any, ...], start: tuple[Tensor, Tensor], end: Carried, inside: Tensor
+    def step(self, leg: Leg, start: tuple[Tensor, Tensor]) -> Step:
+        """From the states' mean and covariance at the interval's beginning."""
+        duration = self.tracks.times[leg.rows] - self.tracks.times[leg.earlier]
+        followed = duration <= max(self.discretisation.horizon, self.marginals.long_step)
+        duration, exposure = duration * followed, self.model.observation.exposure
+        end = self._propagator.carry_exposed(
+            start, leg.inputs, duration, exposure, len(self.tracks.states)
+        )
+        followed &= ~self._propagator.strayed(end)
+        return self.observed(leg, start, self._repaired(end, followed), duration, followed)
+
+    def within_reach(self, moments: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        return self._propagator.within_reach(moments[0]), moments[1]
+
+    def observed(
+        self,
+        leg: Leg,
+        start: tuple[Tensor, Tensor],
+        end: Carried,
+        duration: Tensor,
+        followed: Tensor,
+        errors: Tensor | None = None,
     ) -> Step:
-        """The step whose first fields are given, with its row set against its prediction."""
-        rows, observation, recorded = interval[0], self.model.observation, len(self.tracks.states)
+        """The row set against its prediction. `errors` are further variances, (recorded, n)."""
+        rows, inside = leg.rows, leg.inside
+        observation, recorded = self.model.observation, len(self.tracks.states)
+        exposure = duration.clamp_max(observation.exposure) if observation.exposure else None
+        counted = leg.scored & followed & leg.settled
+        interval = rows, leg.scored, followed, counted, duration, exposure, leg.inputs
         part = slice(len(start[0]), None) if observation.exposure else slice(recorded)
         values, predicted = self.tracks.states[:, rows], end.mean[part]
         seen, one = (values.isfinite() & inside).to(values), identity(recorded, values)
@@ -235,6 +264,8 @@ class Filter:
         innovation, spread = values - predicted, end.covariance[part, part]
         if observation.parts:
             spread = spread + one * observation.variance(predicted, self._stated(rows))
+        if errors is not None:
+            spread = spread + one * errors
         if observation.censors:
             low, high = (limit - predicted for limit in observation.interval(values))
             variance = diagonal(spread).maximum(least.square())
@@ -246,7 +277,7 @@ class Filter:
         if self.recursive:
             innovation = innovation.where(seen > 0, 0)
             spread = spread * outer(seen[:, None]) + one * (1 - seen)
-        return Step(*interval, *start, end, seen, innovation, spread, least, censored)  # type: ignore[call-arg]
+        return Step(*interval, *start, end, seen, innovation, spread, least, censored)
 
     def _stated(self, rows: Tensor) -> Tensor | None:
         return None if self.tracks.errors is None else self.tracks.errors[:, rows]

@@ -17,6 +17,8 @@ from sdeid.sde.matrices import lower_triangle
 from sdeid.statespace.discretisation import Discretisation, Probes
 from sdeid.statespace.filter import Filter
 from sdeid.statespace.marginals import Marginals
+from sdeid.statespace.mixture import MixtureFilter
+from sdeid.statespace.mixture_passes import MixturePasses
 from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.sums import Summer, Sums
 from sdeid.statespace.windows import Windows, scattered
@@ -124,10 +126,11 @@ class Likelihood:
 
     def chunks(self, values: int) -> list[Windows]:
         """Of the windows, for work that holds so many values for each."""
-        windows, device = self.windows, self.tracks.times.device
-        size = max(FEWEST_WINDOWS, min(MOST_WINDOWS, CHUNK_VALUES // values))
-        parts = chunks(len(windows), min(size, MOST_VALUES // values), device)
-        return [windows.among(part) for part in parts]
+        return _chunks(self.windows, values)
+
+    def mixture(self, model: StateSpaceModel, discretisation: Discretisation) -> MixturePasses:
+        filter = MixtureFilter(self.filter(model, discretisation))
+        return MixturePasses(filter, self.windows, _chunks)
 
     def at(self, model: StateSpaceModel, discretisation: Discretisation) -> Evaluation:
         size, recorded = len(model.theta()), len(self.tracks.states)
@@ -147,13 +150,16 @@ class Likelihood:
         counts = total.sizes[0].clamp_min(1)
         first = total.squares[:recorded] / counts
         second = total.squares[recorded:] / lower_triangle(counts.minimum(counts[:, None]))
+        dispersions = torch.stack([first.max(), second.max()]).clamp_min(1)
+        if model.mixing_parts:  # its information is the score's observed variance already
+            dispersions.fill_(1)
         return Evaluation(
             model=model,
             discretisation=discretisation,
             loss=float(total.loss),
             gradients=total.gradient,
             informations=total.information,
-            dispersions=torch.stack([first.max(), second.max()]).clamp_min(1),
+            dispersions=dispersions,
             count=self.count,
             misfit=float(first.mean()),
             variances=total.variances,
@@ -203,9 +209,17 @@ class Likelihood:
 
     def _total(self, summer: Summer) -> Sums:
         model = summer.filter.model
+        if model.mixing_parts:
+            return self.mixture(model, summer.filter.discretisation).sums(summer)
         d, size = model.sde.structure.dimension, len(model.theta())
         values = d * (d + 3) // 2 * ((size if summer.responds else d * d // 2) + 8)
         return Sums(*parallel_sum(summer, self.chunks(values), self.tracks.times.device))
+
+
+def _chunks(windows: Windows, values: int) -> list[Windows]:
+    size = max(FEWEST_WINDOWS, min(MOST_WINDOWS, CHUNK_VALUES // values))
+    parts = chunks(len(windows), min(size, MOST_VALUES // values), windows.begin.device)
+    return [windows.among(part) for part in parts]
 
 
 def remoteness(variables: list[Tensor]) -> Tensor:

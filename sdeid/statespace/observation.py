@@ -10,32 +10,19 @@ from typing import ClassVar, Self, TypeVar
 import torch
 from torch import Tensor
 
-Bounds = list[tuple[float, float]]
+from sdeid.sde.parts import Bounds, Part
 
 
 @dataclass(frozen=True)
-class Observation:
+class Observation(Part):
     """One way in which a row differs from the states at its time. A kind overrides what it changes.
 
     The likelihood differentiates in its parameters by running the filter again, unless it gives
     `variance_slopes`.
     """
 
-    name: ClassVar[str]
     hides_state: ClassVar[bool] = True  # whether a row leaves the state uncertain
     censors: ClassVar[bool] = False  # whether a row gives only an interval
-
-    @property
-    def parameters(self) -> list[float]:
-        """Those that are to be fitted."""
-        return []
-
-    @property
-    def bounds(self) -> Bounds:
-        return []
-
-    def with_parameters(self, values: list[float]) -> Self:
-        return self
 
     def variance(self, predicted: Tensor, stated: Tensor | None) -> Tensor:
         """Of the error that it adds to rows whose predicted values are (recorded, n). `stated`

@@ -45,11 +45,11 @@ class Sensitivity:
 
     def of(self, step: Step) -> Pair:
         if not self._filter.recursive:
-            responses = self._injected(step, step.whitener)
-            for span, slopes in self._error_slopes(step):
+            responses = self.injected(step, step.whitener)
+            for span, slopes in self.error_slopes(step):
                 responses[1][:, span] += _spread(step.whitener, slopes)
             return responses
-        mean, covariance = self._injected(step, None)
+        mean, covariance = self.injected(step, None)
         if self._state:
             transfer = step.transfer(0)
             mean += product(transfer, self._state[0])
@@ -58,17 +58,34 @@ class Sensitivity:
         picks, kept = step.update_maps()
         seen = product(step.whitener, picks)
         responses = product(seen, mean), product(congruence(seen), covariance)
-        # A change of the gain moves the estimate in proportion to S⁻¹ v.
+        errors = list(self.error_slopes(step))
+        for span, slopes in errors:
+            responses[1][:, span] += _spread(step.whitener, slopes)
         score = product(step.precision, step.innovation * step.robust_weight)
-        observed = symmetric(covariance, len(mean))[step.recorded]
+        self._state = self.updated(
+            (mean, covariance), step.recorded, kept, step.gain, score, errors
+        )
+        return responses
+
+    def updated(
+        self,
+        predicted: Pair,
+        recorded: slice,
+        kept: Tensor,
+        gain: Tensor,
+        score: Tensor,
+        errors: list[tuple[slice, Tensor]],
+    ) -> Pair:
+        """The responses of the estimate after a row, from I − K H, K, S⁻¹ v and `error_slopes`."""
+        mean, covariance = predicted
+        # A change of the gain moves the estimate in proportion to S⁻¹ v.
+        observed = symmetric(covariance, len(mean))[recorded]
         mean[:, self._drift :] += (observed * score[:, None, None]).sum(0)
         mean, covariance = product(kept, mean), product(congruence(kept), covariance)
-        for span, slopes in self._error_slopes(step):
-            responses[1][:, span] += _spread(step.whitener, slopes)
-            covariance[:, span] += _spread(step.gain, slopes)
-            mean[:, self._drift :][:, span] -= product(step.gain, (slopes * score).transpose(0, 1))
-        self._state = mean, covariance
-        return responses
+        for span, slopes in errors:
+            covariance[:, span] += _spread(gain, slopes)
+            mean[:, self._drift :][:, span] -= product(gain, (slopes * score).transpose(0, 1))
+        return mean, covariance
 
     def score(self, step: Step, residuals: Pair) -> Tensor:
         """The responses times the residuals, summed: (2, parameters). It is only for exact rows,
@@ -80,7 +97,7 @@ class Sensitivity:
                 total[kind, span].addmv_(values, weights[kind][place])
         return total
 
-    def _error_slopes(self, step: Step) -> Iterator[tuple[slice, Tensor]]:
+    def error_slopes(self, step: Step) -> Iterator[tuple[slice, Tensor]]:
         """Of the observation errors' variances, with their columns in a covariance's responses."""
         for part, span in self._filter.model.observation.spans(self._spans[-1].stop - self._drift):
             predicted = step.end.mean[step.recorded]
@@ -91,7 +108,7 @@ class Sensitivity:
                     slopes = slopes * (observation.variance(predicted) > 0)
                 yield span, slopes
 
-    def _injected(self, step: Step, left: Tensor | None) -> Pair:
+    def injected(self, step: Step, left: Tensor | None) -> Pair:
         """∫ U E[δf] dt and ∫ U E[δG] Uᵀ dt, where U = left · ∂end / ∂state."""
         size, count = len(step.end.mean if left is None else left), len(step.duration)
         coupled = self._filter.recursive or self._sde.structure.hamiltonian

@@ -30,6 +30,9 @@ def smooth(
         return tracks.states, torch.zeros_like(tracks.states)
     means, covariances = filter.first(torch.arange(len(tracks.times), device=tracks.times.device))
     variances = diagonal(covariances).clone()
+    steps_of = filter.steps
+    if model.mixing_parts:
+        steps_of = likelihood.mixture(model, discretisation).likeliest_steps
     heads = tracks.first.nonzero()[:, 0]
     ends = torch.cat([heads[1:], heads.new_tensor([len(tracks.first)])])
 
@@ -44,7 +47,7 @@ def smooth(
             means[:, rows[wanted]] = (mean + product(covariance, score))[:, wanted]
             variances[:, rows[wanted]] = (diagonal(covariance) - gained).clamp_min(0)[:, wanted]
 
-        steps = zip(filter.steps(longer), longer.rows()[2][1:], strict=True)
+        steps = zip(steps_of(longer), longer.rows()[2][1:], strict=True)
         for step, counted in reversed(list(steps)):
             keep(step.rows, counted & (step.rows < windows.end), *step.updated())
             seen, kept = (product(matrix, step.transfer(0)) for matrix in step.update_maps())

@@ -39,6 +39,14 @@ class Sums(NamedTuple):
         """The usual variance of each state's innovation, from its mean size."""
         return math.pi / 2 * (self.sizes[1] / self.sizes[0].clamp_min(1)).square()
 
+    def add_tally(self, other: Sums) -> None:
+        """All but the loss and its derivatives."""
+        self.squares.add_(other.squares)
+        self.sizes.add_(other.sizes)
+        self.strayed.add_(other.strayed)
+        self.stiff.add_(other.stiff)
+        self.probes.extend(other.probes)
+
 
 @dataclass(frozen=True)
 class Summer:
@@ -47,15 +55,17 @@ class Summer:
     probed: float = 0.0  # the share of the intervals whose beginnings are kept
     weights: Tensor | None = None  # of the two kinds of equation, for the score's covariance
 
-    def __call__(self, windows: Windows) -> Sums:
-        model, recorded = self.filter.model, len(self.filter.tracks.states)
-        theta = model.theta()
+    def empty(self) -> Sums:
+        theta, recorded = self.filter.model.theta(), len(self.filter.tracks.states)
         size, square = len(theta), (len(theta) if self.responds else 0,) * 2
         shapes = (2, size), (2, *square), square, (recorded * (recorded + 3) // 2,), (2, recorded)
-        sums = Sums._make([*map(theta.new_zeros, (*shapes, (), (), ())), []])
+        return Sums._make([*map(theta.new_zeros, (*shapes, (), (), ())), []])
+
+    def __call__(self, windows: Windows) -> Sums:
+        sums, recorded = self.empty(), len(self.filter.tracks.states)
         sensitivity, neighbours = Sensitivity(self.filter), list(self._neighbours(windows))
         # A variance's residual varies twice as much as a covariance's.
-        halves = lower_triangle(1 - torch.eye(recorded).to(theta) / 2).sqrt()[:, None]
+        halves = lower_triangle(1 - torch.eye(recorded).to(sums.loss) / 2).sqrt()[:, None]
         for step in self.filter.steps(windows):
             whitened, half = step.whitened * step.robust_weight, step.innovation_covariance
             expected = product(step.whitener, product(step.whitener, half).transpose(0, 1))
@@ -67,26 +77,26 @@ class Summer:
                 self._add(sums, residuals, (responses[0], responses[1].mul_(halves[:, None])))
             elif self.wanted == "score":
                 sums.gradient.sub_(sensitivity.score(step, (whitened, residuals[1] * halves)))
-            present = step.seen * step.counted
-            sizes = present * step.robust_weight * step.innovation.abs()
             sums.squares.add_(torch.cat(residuals).square_().sum(1))
-            sums.sizes.add_(torch.stack([present, sizes]).sum(2))
             sums.loss.add_(step.negative_log_likelihood().sum())
-            sums.strayed.add_((step.scored & ~step.followed & (step.duration > 0)).sum())
-            sums.stiff.add_(
-                (step.counted & (step.stiffness > FASTEST * len(step.mean) ** 0.5)).sum()
-            )
-            kept = (
-                step.counted & (step.duration > 0) & scattered(step.rows, self.probed)
-            ).nonzero()[:, 0]
-            parts = step.mean, step.inputs, step.duration[None]
-            sums.probes.append(torch.cat([values[:, kept] for values in parts]))
+            self.tally(sums, step)
         return sums
+
+    def tally(self, sums: Sums, step: Step) -> None:
+        """Count the rows of each kind, and keep some as probes."""
+        present = step.seen * step.counted
+        sizes = present * step.robust_weight * step.innovation.abs()
+        sums.sizes.add_(torch.stack([present, sizes]).sum(2))
+        sums.strayed.add_((step.scored & ~step.followed & (step.duration > 0)).sum())
+        sums.stiff.add_((step.counted & (step.stiffness > FASTEST * len(step.mean) ** 0.5)).sum())
+        kept = (step.counted & (step.duration > 0) & scattered(step.rows, self.probed)).nonzero()
+        parts = step.mean, step.inputs, step.duration[None]
+        sums.probes.append(torch.cat([values[:, kept[:, 0]] for values in parts]))
 
     @property
     def responds(self) -> bool:
         """Whether the responses are formed. Only exact rows give a score without them."""
-        exact = not (self.filter.recursive or self.filter.model.observation.parts)
+        exact = not (self.filter.recursive or self.filter.model.part_spans())
         return self.wanted == "information" or (self.wanted == "score" and not exact)
 
     def _add(self, sums: Sums, residuals: Pair, responses: Pair) -> None:

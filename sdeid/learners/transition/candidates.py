@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,9 @@ from sdeid.learners.transition.fit import Fit
 from sdeid.learners.transition.initial import noise_on_positions
 from sdeid.learners.transition.penalty import FURTHER, PART
 from sdeid.optim.levenberg_marquardt import inverse
+from sdeid.sde.latent import Latent
 from sdeid.sde.structure import Structure
+from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.observation import (
     MeasurementNoise,
     MotionBlur,
@@ -33,12 +35,15 @@ class Specification:
     structure: Structure  # of what was recorded
     observation: ObservationModel
     order: int = 1
+    latent: Latent = field(default_factory=Latent)
 
 
 class Proposal(NamedTuple):
     name: str
     promise: float  # the fall of the criterion that the test predicts
     specification: Specification
+    # What else must change in the model at hand, for the new part to start from.
+    start: Callable[[StateSpaceModel], StateSpaceModel] | None = None
 
 
 Proposer = Callable[[Fit, Specification], Iterator[Proposal]]

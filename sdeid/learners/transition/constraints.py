@@ -61,6 +61,11 @@ def variance_rows(model: StateSpaceModel, points: Tensor) -> Tensor:
         block = points.new_zeros(points.shape[1], size)
         block[:, span] = function.sensitivity(seen, (0,), points.new_ones(1))[:, 0]
         blocks.append(block)
+    first, count = torch.cat(blocks), spans[-1][1].stop
+    blocks = [first]
+    for start in range(size)[model.offsets_span()][::count]:
+        blocks.append(first.clone())
+        blocks[-1][:, start : start + count] = first[:, :count]
     return torch.cat(blocks)
 
 
@@ -77,17 +82,19 @@ def negative_rows(tracks: Tracks, model: StateSpaceModel) -> Tensor:
         sde.reported_rows[len(sde.structure.unknown) :],
     )
     pieces = points.split(sde.chunk_points(), dim=1)
-    lowest = torch.cat([sde.kramers_moyal(piece)[diagonal].amin(0) for piece in pieces])
+    lowest = torch.cat(
+        [torch.cat([r.kramers_moyal(p)[diagonal] for r in sde.regimes]).amin(0) for p in pieces]
+    )
     values, rows = lowest.topk(min(REMOTE_POINTS, len(lowest)), largest=False)
     return rows[values < 0]
 
 
 def step_constraints(model: StateSpaceModel, variances: Tensor) -> Constraints:
     """For a step from this model, whose `variance_rows` are given."""
-    theta, bounds = model.theta(), model.observation.bounds
+    theta = model.theta()
     now = variances @ theta
     rows, least = [variances], [now.abs() / MOST_FALL - now]
-    for k, pair in enumerate(bounds, len(theta) - len(bounds)):
+    for k, *pair in model.bounds():
         for sign, bound in zip((1, -1), pair, strict=True):
             if math.isfinite(bound):
                 rows.append(

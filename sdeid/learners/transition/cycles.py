@@ -264,7 +264,9 @@ def with_used_time(sde: FittedSDE, required: bool) -> FittedSDE:
     functions = [f for f in sde.functions() if isinstance(f, Terms | Formula)]
     if len(functions) < len(sde.functions()) or not sde.structure.timed:
         return sde
-    time, expressions = formulas.symbol(TIME), [e for f in functions for e in f.expressions()]
+    every = (f for regime in sde.regimes for f in regime.functions())
+    expressions = [e for f in every if isinstance(f, Terms | Formula) for e in f.expressions()]
+    time = formulas.symbol(TIME)
     if required or any(e.has(time) for e in expressions):
         steady = (
             e.xreplace(dict.fromkeys(e.atoms(sympy.sin, sympy.cos), sympy.Dummy()))

@@ -21,12 +21,12 @@ def covariance(fit: Fit) -> Tensor:
     differences on a sample show. Priors add their precision to both.
     """
     model, whole, discretisation = fit.model.pruned(), fit.likelihood, fit.point.discretisation
-    some = whole.on(whole.tracks.some(SANDWICH_ROWS, 500))
+    some = whole if model.sde.latent.chain else whole.on(whole.tracks.some(SANDWICH_ROWS, 500))
     information, meat = some.sandwich(model, discretisation, 1 / fit.point.dispersions)
-    more, precision = whole.count / some.count, fit.prior.precision[fit.model.chosen()].diag()
+    more, precision = whole.count / some.count, fit.prior.precision[fit.model.kept()].diag()
     directions = model.directions(model.chosen())
     slope = directions.T @ information @ directions
-    if discretisation.rate > FINE and 0 < len(slope) <= MOST_SLOPES:
+    if discretisation.rate > FINE and 0 < len(slope) <= MOST_SLOPES and not model.mixing_parts:
         slope = _true_slope(fit, model, directions, slope)
     bread = inverse(more * slope + directions.T @ precision @ directions)
     bread = directions @ bread @ directions.T

@@ -12,7 +12,9 @@ from sdeid.learners.equations import Progress, Residuals, require_clear
 from sdeid.learners.estimate import Estimate
 from sdeid.learners.transition import candidates, cycles, intervals, terms
 from sdeid.learners.transition.candidates import Proposer, Specification
+from sdeid.learners.transition.change_times import change_intervals
 from sdeid.learners.transition.fit import Fitter
+from sdeid.learners.transition.mixtures import Mixtures
 from sdeid.learners.transition.search import Choice, Search
 from sdeid.learners.transition.stated import AUTO, stated_observation
 from sdeid.models.fitted import FittedSDE
@@ -20,6 +22,7 @@ from sdeid.models.formula import Formulas
 from sdeid.models.sparse import Sparse
 from sdeid.optim.levenberg_marquardt import LevenbergMarquardt
 from sdeid.optim.selector import Trial
+from sdeid.sde.chains import Changes
 from sdeid.sde.clock import calendar_periods
 from sdeid.sde.rules import named_rule
 from sdeid.sde.structure import TIME, Structure
@@ -62,8 +65,9 @@ class Transition(Method):
             raise SdeidError(f"order is {self.order}. Set it to 1, or to 2 for positions alone.")
         if self.exposure is not None and not (is_number(self.exposure) and self.exposure >= 0):
             raise SdeidError(f"exposure is {self.exposure}. Set it to a time, or to 0 for no blur.")
-        if self.trend not in (*AUTO, True, False):
-            raise SdeidError(f"trend is {self.trend}. Set it to auto, true or false.")
+        for key in ("trend", "jumps", "outliers", "volatility"):
+            if (value := getattr(self, key)) not in (*AUTO, True, False):
+                raise SdeidError(f"{key} is {value}. Set it to auto, true or false.")
 
     def design(self, design: Design, structure: Structure) -> Design:
         """The seven times that the quadrature paper's three rules observe between them."""
@@ -107,7 +111,10 @@ class Transition(Method):
         sensor = (False, False) if simulated else (self.resolution, self.clipping)
         observation = stated_observation(tracks, self.measurement_noise, self.exposure, *sensor)
         given = Specification(structure, observation, self.order or 1)
-        search = Search(fitter, given, training, self._proposers(structure, training, own_states))
+        mixtures = Mixtures.of(self.regimes, self.volatility, self.jumps, self.outliers)
+        proposers = self._proposers(structure, training, own_states)
+        proposers += mixtures.proposers(in_time=structure.timed or "time" in training.undeclared)
+        search = Search(fitter, given, training, proposers, mixtures.demands())
         return _finished(search.run(), structure, tuple(search.selector.trials))
 
     def _proposers(self, given: Structure, training: Training, own_states: bool) -> list[Proposer]:
@@ -180,12 +187,14 @@ def _progress(point: Evaluation) -> Progress:
 def _finished(choice: Choice, given: Structure, trials: tuple[Trial, ...]) -> Progress:
     fit = choice.fit
     model, covariance = fit.model.pruned(), intervals.covariance(fit)
-    size = len(model.sde.theta())
+    size, observed = len(model.sde.theta()), len(model.observation.parameters)
     sde = replace(model.sde, posterior=covariance[:size, :size].cpu())
-    sde = cycles.with_used_time(sde, required=given.timed)
+    sde = cycles.with_used_time(sde, required=given.timed or isinstance(sde.latent.chain, Changes))
     estimate = Estimate(
         observation=model.observation,
-        observation_errors=tuple(covariance.diagonal()[size:].sqrt().tolist()),
+        observation_errors=tuple(covariance.diagonal()[size:][:observed].sqrt().tolist()),
+        covariance=covariance.cpu(),
+        change_intervals=change_intervals(fit),
         period_errors=cycles.period_errors(fit, given) if sde.structure.timed else (),
         order=choice.given.order,
         converged=fit.converged,

@@ -50,7 +50,7 @@ class Passes:
         point = self._anchor and self._near(self._anchor, model, discretisation)
         if not point:
             point = self.likelihood.at(model, discretisation)
-            if self.sampled and point.finite and not point.strayed:
+            if self.sampled and point.finite and not (point.strayed or model.mixing_parts):
                 self._anchor, self._before = point, None
         self.report(point)
         return point

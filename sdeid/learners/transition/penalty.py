@@ -18,6 +18,7 @@ from sdeid.models.terms import Terms
 from sdeid.optim import evidence
 from sdeid.optim.levenberg_marquardt import Quadratic, factorise
 from sdeid.sde import formulas
+from sdeid.sde.chains import Changes
 from sdeid.statespace.likelihood import Evaluation
 from sdeid.statespace.model import StateSpaceModel
 
@@ -95,7 +96,8 @@ def parameter_penalties(model: StateSpaceModel, point: Evaluation) -> Tensor:
         elif not function.symbolic:
             own *= 2 / len(own)
         row += len(function.scale)
-    for _, span in model.observation.spans(model.spans()[-1][1].stop):
+    penalties = model.for_each_regime(penalties)
+    for _, span in model.part_spans():
         penalties[span] = FURTHER
         penalties[span][:1] = PART
     return penalties
@@ -110,7 +112,9 @@ def total_penalty(model: StateSpaceModel, point: Evaluation, prior: Shrinkage) -
     informations = point.informations.diagonal(dim1=1, dim2=2) + 1e-300
     dispersions = informations.sum(0) / (1 / point.dispersions @ informations)
     parts = structure.timed * structure.trend + len(structure.forcing) + len(structure.angles)
-    return float(shares @ dispersions) + PART * parts
+    changes = model.sde.latent.regimes - 1 if isinstance(model.sde.latent.chain, Changes) else 0
+    # The time of a change is one choice among as many as there are rows.
+    return float(shares @ dispersions) + PART * (parts + changes) + changes * math.log(point.count)
 
 
 def linear_term(terms: Terms, state: str) -> int | None:

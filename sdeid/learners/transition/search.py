@@ -22,13 +22,16 @@ from sdeid.learners.transition.confinement import explodes, of_lower_degree
 from sdeid.learners.transition.fit import Fit, Fitter
 from sdeid.learners.transition.initial import data_box, initial_guess
 from sdeid.learners.transition.penalty import PART_LEVEL
+from sdeid.learners.transition.regimes import joined, with_chain_of
 from sdeid.learners.transition.terms import settled
 from sdeid.learners.transition.warm_start import WarmStart
-from sdeid.models.fitted import Part
+from sdeid.models.fitted import FittedSDE, Part
+from sdeid.models.formula import Formulas
 from sdeid.models.smooth import Smooth
 from sdeid.models.sparse import Sparse, degrees
 from sdeid.models.terms import Terms
 from sdeid.optim.selector import Candidate, Selector, Trial
+from sdeid.sde.latent import Latent
 from sdeid.sde.structure import Structure
 from sdeid.statespace.cells import cells
 from sdeid.statespace.discretisation import Discretisation
@@ -58,7 +61,8 @@ class Choice:
 
     @property
     def specification(self) -> Specification:
-        return replace(self.given, observation=self.fit.model.observation.without(ModelError))
+        observation, latent = self.fit.model.observation, self.fit.model.sde.latent
+        return replace(self.given, observation=observation.without(ModelError), latent=latent)
 
 
 @dataclass
@@ -70,6 +74,7 @@ class Search:
     given: Specification
     training: Training  # its second family, if any, steps in where no short formula fits
     proposers: list[Proposer]
+    demands: list[Proposer]  # of the parts that the user asked for, whatever they gain
     selector: Selector = field(default_factory=Selector)
 
     def run(self) -> Choice:
@@ -78,7 +83,11 @@ class Search:
         return choice if fit is choice.fit else replace(choice, fit=fit)
 
     def _chosen(self) -> Choice:
-        choice = self.selector.select(self._pilot(self.given, self._sample), self._parts)
+        choice = self._pilot(self.given, self._sample)
+        for demand in self.demands:
+            proposals = demand(choice.fit, choice.specification)
+            choice = self._proposed(choice, max(proposals, key=lambda p: p.promise))
+        choice = self.selector.select(choice, self._parts)
         if self._pilot_will_do:
             return self._on_all_rows(choice)
         final = self._requested(choice)
@@ -113,6 +122,8 @@ class Search:
         box, fields = data_box(self.fitter.tracks, structure), structure.plain
         sparse = self.training.families[0] if self._pilot_will_do else Sparse()
         model = initial_guess(self._sample, fields, box, sparse, specification.observation)
+        if latent := specification.latent:
+            model = replace(model, sde=replace(model.sde, latent=latent))
         coarse = Discretisation(rotation=float(specification.order == 2))
         choice = _settled(
             self.fitter.start(model, self._sample, coarse).solved(self._sample.observations / 20),
@@ -141,43 +152,57 @@ class Search:
         return selector.select(choice, lambda choice: self._forms(choice, others))
 
     def _parts(self, choice: Choice) -> Iterator[Candidate[Choice]]:
-        fit, flexible = (
-            choice.fit,
-            self.training.families[1:] if self._pilot_will_do else [Smooth()],
-        )
-        yield from self._forms(choice, flexible)
+        fit = choice.fit
+        yield from self._forms(choice, self._flexible)
         if not fit.model.sde.noise_functions:
             return
         if choice.explodes:
             lower = functools.partial(_restarted, choice, of_lower_degree(fit.model))
             yield Candidate("lower degree", EXPLOSION - fit.unresolved, lower)
 
-        def fitted(proposal: Proposal) -> Choice:
-            new, symbolic = (
-                proposal.specification,
-                all(f.symbolic for f in fit.model.sde.functions()),
-            )
-            if symbolic and replace(new, observation=choice.given.observation) == choice.given:
-                return _restarted(
-                    replace(choice, given=new), replace(fit.model, observation=new.observation)
-                )
-            trial = self._pilot(new, fit.tracks)
-            if symbolic:
-                return trial
-            return Selector().select(trial, lambda choice: self._forms(choice, flexible))
-
         for propose in self.proposers:
             for proposal in propose(fit, choice.specification):
                 yield Candidate(
                     proposal.name,
                     proposal.promise - fit.unresolved,
-                    functools.partial(fitted, proposal),
+                    functools.partial(self._proposed, choice, proposal),
                 )
         for name, promise, observation in with_fewer_errors(fit):
             simpler = StateSpaceModel(fit.model.sde, observation)
             yield Candidate(
                 name, promise - fit.unresolved, functools.partial(_restarted, choice, simpler)
             )
+
+    def _proposed(self, choice: Choice, proposal: Proposal) -> Choice:
+        """A part of the observation or of the latent model starts from the fit in hand. Any other
+        needs a new pilot fit, which takes over the hidden chain only once it has its terms."""
+        new, old = proposal.specification, choice.fit.model.sde
+        symbolic = all(f.symbolic for f in old.functions())
+        parts: dict[str, Any] = {
+            "observation": choice.given.observation,
+            "latent": choice.given.latent,
+        }
+        model, trial = choice.fit.model, replace(choice, given=new)
+        if not symbolic or replace(new, **parts) != choice.given:
+            trial = self._pilot(
+                replace(new, latent=Latent(jumps=new.latent.jumps)), choice.fit.tracks
+            )
+            new = replace(
+                trial.specification, latent=Latent(new.latent.chain, trial.fit.model.sde.jumps)
+            )
+            model, trial = trial.fit.model, replace(trial, given=new)
+            model = replace(model, sde=with_chain_of(old, model.sde))
+        if model is choice.fit.model or new.latent.chain:
+            model = proposal.start(model) if proposal.start else model
+            sde = replace(model.sde, latent=new.latent)
+            trial = _restarted(trial, replace(model, sde=sde, observation=new.observation))
+        if symbolic:
+            return trial
+        return Selector().select(trial, lambda choice: self._forms(choice, self._flexible))
+
+    @property
+    def _flexible(self) -> Any:
+        return self.training.families[1:] if self._pilot_will_do else [Smooth()]
 
     def _forms(self, choice: Choice, flexible: Any) -> Iterator[Candidate[Choice]]:
         """The flexible family, for a drift or a G that no short formula seems to fit."""
@@ -211,8 +236,19 @@ class Search:
         noisy = bool(pilot[len(structure.unknown) :].any(1).all() and fit.innovations.noisy().all())
         logarithmic = noisy and part == "noise" and isinstance(family, Smooth)
         local = cells(fit.innovations, structure)
-        start = WarmStart(fit.model.sde, local, structure, self.training.domain, self._generator)
-        return _restarted(choice, replace(fit.model, sde=start.by(family, part, logarithmic)))
+
+        def recast(sde: FittedSDE) -> FittedSDE:
+            start = WarmStart(sde, local, structure, self.training.domain, self._generator)
+            return start.by(family, part, logarithmic)
+
+        old = fit.model.sde
+        if old.offsets is not None and isinstance(family, Sparse | Formulas):
+            sde = replace(joined([recast(regime) for regime in old.regimes]), latent=old.latent)
+        else:  # only terms and constants differ between regimes
+            sde = recast(old.regimes[0]).with_latent_of(old)
+        if sde.offsets is not None and not sde.offsets.any():
+            sde = replace(sde, latent=Latent(jumps=sde.jumps), offsets=None)
+        return _restarted(choice, replace(fit.model, sde=sde))
 
 
 def _settled(fit: Fit, specification: Specification, earlier: tuple[Trial, ...] = ()) -> Choice:

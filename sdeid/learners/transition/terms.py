@@ -12,11 +12,13 @@ from torch import Tensor
 from sdeid.learners.transition.fit import LOOSE, Fit
 from sdeid.learners.transition.objective import SLACK
 from sdeid.learners.transition.penalty import linear_term, parameter_penalties
+from sdeid.models.formula import Formula
 from sdeid.models.printing import labelled
 from sdeid.models.sparse import degrees
 from sdeid.models.terms import Terms
 from sdeid.optim.selector import Candidate, Selector
 from sdeid.optim.subsets import Subset, best_subset
+from sdeid.statespace.model import StateSpaceModel
 
 ROUGH = 0.01  # a gain for each row, beyond which the quadratic is no guide to further terms
 LOW_DEGREE = 3
@@ -42,6 +44,10 @@ def refinements(fit: Fit) -> Iterator[Candidate[Fit]]:
         if isinstance(function, Terms):
             degree[span] = degree.new_tensor(degrees(function, model.sde.structure))
     in_drift = torch.arange(len(degree), device=degree.device) < len(model.sde.theta("drift"))
+    degree, in_drift = model.for_each_regime(degree), model.for_each_regime(in_drift)
+    for function, span in model.spans():
+        if isinstance(function, Formula):  # each of its constants may differ between regimes
+            degree[model.offsets_span()].view(-1, len(model.sde.theta()))[:, span] = 1
     low, every = in_drift & ((degree <= LOW_DEGREE) | model.chosen()), degree.isfinite()
     # Far from the answer the quadratic is rough. High powers would latch on to the farthest rows,
     # and G would fit the residuals of a wrong drift, so each waits for the group before it.
@@ -131,13 +137,6 @@ def _with_terms(fit: Fit, subset: Tensor) -> Candidate[Fit] | None:
         float(parameter_penalties(m, fit.point) @ m.chosen().to(step)) for m in (old, new)
     )
     promise = fit.gain_from(step) - fit.remaining - fit.unresolved + before - after
-    changes = []
-    for (terms, span), (_, labels) in zip(old.spans(), labelled(old.sde), strict=True):
-        if isinstance(terms, Terms):
-            was, now = terms.theta != 0, subset[span]
-            words = [f"+{term}" for term in compress(terms.library, (now & ~was).tolist())]
-            words += [f"−{term}" for term in compress(terms.library, (was & ~now).tolist())]
-            changes += [f"{labels[0]}: {', '.join(words)}"] if words else []
 
     def fitted() -> Fit:
         trial = fit.moved_to(new, LOOSE * promise)
@@ -145,7 +144,21 @@ def _with_terms(fit: Fit, subset: Tensor) -> Candidate[Fit] | None:
         lost = trial.point.loss > fit.point.loss + promise + trial.likelihood.count * SLACK
         return trial if lost else trial.solved(LOOSE * promise)
 
-    return Candidate("; ".join(changes), promise, fitted)
+    return Candidate("; ".join(_changes(old, subset)), promise, fitted)
+
+
+def _changes(model: StateSpaceModel, subset: Tensor) -> Iterator[str]:
+    """What the subset adds and removes, in words."""
+    count, chosen = len(model.sde.theta()), model.chosen()
+    for regime, first in enumerate([0, *range(len(chosen))[model.offsets_span()][::count]]):
+        for (function, span), (_, labels) in zip(model.spans(), labelled(model.sde), strict=True):
+            names = getattr(function, "library", None) or getattr(function, "constants", ())
+            was, now = chosen[first:][span], subset[first:][span]
+            words = [f"+{name}" for name in compress(names, (now & ~was).tolist())]
+            words += [f"−{name}" for name in compress(names, (was & ~now).tolist())]
+            where = f" in regime {regime}" if regime else ""
+            if words:
+                yield f"{labels[0]}{where}: {', '.join(words)}"
 
 
 def _enlarged(fit: Fit) -> Candidate[Fit] | None:

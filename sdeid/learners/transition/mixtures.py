@@ -1,0 +1,85 @@
+"""Which of the parts that make a mixture are looked for, demanded or ruled out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from sdeid.errors import SdeidError
+from sdeid.learners.transition import change_times, tails
+from sdeid.learners.transition.candidates import Proposal, Proposer, Specification
+from sdeid.learners.transition.fit import Fit
+from sdeid.learners.transition.regimes import hidden_chain
+from sdeid.learners.transition.stated import AUTO
+
+MOST_DEMANDED = 6  # regimes
+
+
+@dataclass(frozen=True)
+class Mixtures:
+    """None leaves a part to the data."""
+
+    regimes: int | None
+    volatility: bool | None
+    jumps: bool | None
+    outliers: bool | None
+
+    @classmethod
+    def of(cls, regimes: Any, *switches: Any) -> Mixtures:
+        if regimes is True or regimes not in (*AUTO, *range(MOST_DEMANDED + 1)):
+            raise SdeidError(
+                f"regimes is {regimes}. Set it to auto, to a number up to {MOST_DEMANDED}, "
+                "or to 0 for none."
+            )
+        count = None if regimes in AUTO else max(1, int(regimes))
+        found = cls(count, *(None if value in AUTO else bool(value) for value in switches))
+        if found.volatility and (count or 1) > 1:
+            raise SdeidError("A model has regimes or a volatility, not both. Leave one out.")
+        return found
+
+    def proposers(self, in_time: bool) -> list[Proposer]:
+        events: dict[str, Any] = {"jumps": self.jumps, "outliers": self.outliers}
+        proposers: list[Proposer] = [
+            functools.partial(hidden_chain, regimes=self.regimes, volatility=self.volatility),
+            functools.partial(tails.heavy_tails, **events),
+            functools.partial(tails.without_events, **events),
+            change_times.finer_changes,
+        ]
+        if in_time and self.regimes is None and not self.volatility:
+            proposers.append(change_times.change)
+        return proposers
+
+    def demands(self) -> list[Proposer]:
+        asked: list[tuple[Any, str, Proposer]] = [
+            (
+                self.volatility,
+                "volatility",
+                functools.partial(hidden_chain, regimes=1, volatility=True),
+            ),
+            ((self.regimes or 1) > 1, "regimes", self._regimes),
+            (
+                self.outliers,
+                "outliers",
+                functools.partial(tails.heavy_tails, jumps=False, outliers=True),
+            ),
+            (self.jumps, "jumps", functools.partial(tails.heavy_tails, jumps=True, outliers=False)),
+        ]
+        return [
+            functools.partial(_demanded, key, propose) for wanted, key, propose in asked if wanted
+        ]
+
+    def _regimes(self, fit: Fit, now: Specification) -> Iterator[Proposal]:
+        yield from hidden_chain(fit, now, self.regimes, False)
+        if self.regimes == 2:
+            yield from change_times.change(fit, now)
+
+
+def _demanded(key: str, propose: Proposer, fit: Fit, now: Specification) -> Iterator[Proposal]:
+    if not (proposals := list(propose(fit, now))):
+        raise SdeidError(
+            f"These data cannot show {key}: a state has no noise, or often stays just as it was. "
+            f"Leave out {key}."
+        )
+    return iter(proposals)

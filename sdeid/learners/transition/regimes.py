@@ -1,0 +1,268 @@
+"""The hidden chains that propose themselves: regimes, populations of tracks, and a volatility."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sdeid.learners.transition.candidates import Proposal, Specification
+from sdeid.learners.transition.fit import Fit
+from sdeid.learners.transition.penalty import FURTHER, PART
+from sdeid.learners.transition.screening import Adjustment, Series, with_scaled_noise
+from sdeid.models.fitted import FittedSDE
+from sdeid.models.positive import PositiveModel
+from sdeid.sde.boxes import volume_points
+from sdeid.sde.chains import Chain, Changes, Populations, Switching, Volatility
+from sdeid.statespace.innovations import Innovations
+from sdeid.statespace.markov import Forward, transitions
+from sdeid.statespace.model import StateSpaceModel
+
+MOST_REGIMES = 4  # that are looked for
+TRACKS_A_POPULATION = 3
+FIRST_SPAN = 16  # rows, over which the signs are averaged for the first labels
+MOST_LEAVING = 0.4  # in a step; a chain that is faster cannot be told from jumps
+ITERATIONS, SETTLED = 30, 0.002  # of Baum–Welch, and the share of the gain that one must add
+DISTINCT = 3.0  # standard errors, beyond which regimes start with values of their own
+UNTUNED = 1.05  # about what tuning adds to the gain of a volatility from its moments
+
+
+class Start(NamedTuple):
+    series: Series
+    signs: Tensor  # (n,): what tells the regimes apart at first
+    spared: int = 0  # the terms that the series does without
+
+
+class Screened(NamedTuple):
+    gain: float  # less the penalty
+    chain: Chain
+    start: Start
+    regimes: Adjustment
+
+
+def hidden_chain(
+    fit: Fit, now: Specification, regimes: int | None, volatility: bool | None
+) -> Iterator[Proposal]:
+    """Where the residuals' size or mean persists, each kind of chain is fitted to the residuals of
+    the model without one. `regimes` and `volatility` may demand a kind, or rule it out."""
+    chain, demanded = now.latent.chain, bool(regimes and regimes > 1) or volatility is True
+    if not can_mix(fit) or (chain and (demanded or isinstance(chain, Changes))):
+        return
+    series = Series.of(fit.innovations, fit.model.sde)
+    sizes, drifts = series.persists(series.size_signs), series.persists(series.drift_signs)
+    if not (sizes or drifts or demanded):
+        return
+    model, had = without_chain(fit.model), 0.0
+    if chain:
+        innovations = Innovations.of(
+            fit.likelihood.on(fit.innovations.tracks), model, fit.point.discretisation
+        )
+        series = Series.of(innovations, model.sde)
+        had = float((innovations.loss - fit.innovations.loss).sum()) - _penalty(chain, series)
+    # Memory makes the residuals' size and mean persist too. It goes first if it explains more.
+    least = -math.inf if demanded else series.memory_gain
+
+    if volatility or (volatility is None and sizes and not demanded):
+        gain, found, factors = _volatility(series)
+        if gain > least and not isinstance(chain, Volatility):
+            start = functools.partial(_with_volatility, factors)
+            promise = UNTUNED * gain * series.weight - had
+            yield Proposal(found.name, promise, _with(now, found), start)
+    if volatility or regimes in (0, 1):
+        return
+    starts = [Start(series, series.size_signs[0])] if sizes or demanded else []
+    if drifts or demanded:
+        starts.append(Start(series, _most_persistent(series)))
+        if linear := series.linearised(model.sde):
+            starts.append(Start(linear[0], linear[0].states[0], linear[1]))
+    most = {Switching: MOST_REGIMES, Populations: fit.fitter.tracks.starts // TRACKS_A_POPULATION}
+    for kind, limit in most.items():
+        counts = [regimes] if regimes else list(range(2, min(limit, MOST_REGIMES) + 1))
+        if not counts or (kind is Populations and counts[0] > limit):
+            continue
+        best = _screened(kind, counts, series, starts)
+        if best.gain > least and (type(chain), now.latent.regimes) != (kind, best.chain.size):
+            own = best.start.series
+            start = functools.partial(_with_regimes, own, distinct(own, best.regimes))
+            name, promise = f"{best.chain.size} {kind.name}", best.gain * series.weight - had
+            yield Proposal(name, promise, _with(now, best.chain), start)
+
+
+def _screened(kind: type[Chain], counts: list[int], plain: Series, starts: list[Start]) -> Screened:
+    """The best start with the fewest regimes, and then more regimes for as long as they pay."""
+    best = max((_baum_welch(kind, counts[0], plain, s) for s in starts), key=lambda s: s.gain)
+    for count in counts[1:] if best.gain > 0 else ():
+        if (more := _baum_welch(kind, count, plain, best.start)).gain <= best.gain:
+            break
+        best = more
+    return best
+
+
+def can_mix(fit: Fit) -> bool:
+    """A mixture needs residuals that are noise, and that have a density."""
+    still = (fit.tracks.changes() == 0).double().mean(1).max()
+    return bool(fit.innovations.noisy().all() and (still < 1 / 3 or fit.model.observation.censors))
+
+
+def without_chain(model: StateSpaceModel) -> StateSpaceModel:
+    """With the mean of the regimes' parameters, or the mean of a volatility's G."""
+    sde, chain = model.sde, model.sde.latent.chain
+    if not chain:
+        return model
+    plain, shares = (
+        replace(sde, latent=replace(sde.latent, chain=None), offsets=None),
+        chain.shares(),
+    )
+    if sde.offsets is not None:
+        return replace(
+            model, sde=plain.with_theta(sde.theta() + shares[1:].to(sde.offsets) @ sde.offsets)
+        )
+    factor = float(shares @ (2 * chain.log_scales()).exp())
+    if isinstance(plain, PositiveModel):
+        return replace(model, sde=replace(plain, unit=factor * plain.unit))
+    return replace(model, sde=plain.with_theta(factor * sde.theta("noise"), "noise"))
+
+
+def with_chain_of(old: FittedSDE, new: FittedSDE) -> FittedSDE:
+    """The inverse of `without_chain`, for an SDE of terms that was fitted anew without the chain.
+    Each regime keeps its ratio to the mean noise, and its difference from the mean drift."""
+    if not (chain := old.latent.chain):
+        return new
+    mean, latent = without_chain(StateSpaceModel(old)).sde, replace(new.latent, chain=chain)
+    points = volume_points(old.box, 64).to(new.theta())
+    rows, regimes = old.reported_rows[len(old.structure.unknown) :], []
+    for regime in old.regimes:
+        factors = (regime.kramers_moyal(points) / mean.kramers_moyal(points))[rows].nanmedian(1)
+        offset = (regime.theta() - mean.theta())[None]
+        offset[:, len(old.theta("drift")) :] = 0
+        shift = new.with_latent_of(replace(mean, offsets=offset)).offsets
+        assert shift is not None
+        scaled = with_scaled_noise(new, factors.values[: len(new.structure.unknown)].abs())
+        regimes.append(scaled.with_theta(scaled.theta() + shift[0]))
+    return replace(joined(regimes) if len(regimes) > 1 else regimes[0], latent=latent)
+
+
+def joined(regimes: list[FittedSDE]) -> FittedSDE:
+    """One SDE from those of the regimes, which have the same functions."""
+    first, *others = regimes
+    return replace(first, offsets=torch.stack([other.theta() - first.theta() for other in others]))
+
+
+def distinct(series: Series, regimes: Adjustment) -> Adjustment:
+    """Without the differences that chance would give, so that those parameters start shared."""
+    levels, slopes, factors, rows = regimes
+    sizes = (
+        series.mean(series.leverage.square()),
+        series.mean((series.leverage * series.states) ** 2),
+    )
+    precisions = [rows * size.T / factors for size in sizes] + [rows / 2]
+    values, scores = [levels, slopes, factors.log()], []
+    for value, precision in zip(values, precisions, strict=True):
+        mean = (value * precision).sum(0) / precision.sum(0)
+        scores.append(((value - mean).square() * precision).sum(0).sqrt())
+    keep = torch.stack(scores) >= torch.stack(scores).max().clamp_max(DISTINCT)
+    if series.linear:
+        return Adjustment(levels, slopes, factors.where(keep[2], 1), rows)
+    return Adjustment(levels * keep[0], slopes * keep[1], factors.where(keep[2], 1), rows)
+
+
+def _with(now: Specification, chain: Chain) -> Specification:
+    return replace(now, latent=replace(now.latent, chain=chain))
+
+
+def _with_regimes(series: Series, regimes: Adjustment, model: StateSpaceModel) -> StateSpaceModel:
+    sde = without_chain(model).sde
+    return replace(
+        model, sde=joined([series.adjusted(sde, regimes, k) for k in range(len(regimes.rows))])
+    )
+
+
+def _with_volatility(factors: Tensor, model: StateSpaceModel) -> StateSpaceModel:
+    return replace(model, sde=with_scaled_noise(without_chain(model).sde, factors))
+
+
+def _penalty(chain: Chain, series: Series) -> float:
+    """With one term for each further regime, and what its idle parameters gain by chance."""
+    further = chain.size - 1 if chain.switches_regimes else 0
+    each = math.log(series.count) / 2 + 3 * len(series.values) / 2
+    return (PART + FURTHER * (len(chain.parameters) - 1) + further * each) / series.weight
+
+
+def _forward(chain: Chain, series: Series, log_densities: Tensor) -> Forward:
+    moves = transitions(chain, series.tracks, slice(None))
+    return Forward(chain.shares().to(moves), moves, log_densities[:, None])
+
+
+def _most_persistent(series: Series) -> Tensor:
+    signs = series.drift_signs
+    terms = signs * series.running_sums(signs, FIRST_SPAN)
+    return signs[(terms.sum(1) / terms.norm(dim=1)).nan_to_num(0).argmax()]
+
+
+def _baum_welch(kind: type[Chain], count: int, plain: Series, start: Start) -> Screened:
+    """From labels that cut the local mean of the start's signs into equal shares."""
+    series, signs, spared = start
+    tracks, moments = series.tracks, series.moments()
+    durations = tracks.times.diff(prepend=tracks.times[:1]).where(~tracks.first, 0)
+    if kind is Populations:
+        owners = tracks.first.cumsum(0) - 1
+        means = signs.new_zeros(tracks.starts).scatter_reduce_(0, owners, signs, "mean")[owners]
+    else:
+        means = series.running_sums(signs[None], FIRST_SPAN)[0].roll(-FIRST_SPAN // 2)
+    labels = means.argsort().argsort() * count // len(means)
+    weights = torch.eye(count).to(signs)[labels]
+    switches = torch.ones(count, count).to(signs) * len(means) / count**2 / (2 * FIRST_SPAN)
+    gain = -math.inf
+    for _ in range(ITERATIONS):
+        regimes = series.adjustment(moments @ weights)
+        if kind is Populations:
+            chain: Chain = Populations.of(weights[tracks.first].sum(0) + 0.1)
+        else:
+            rates = (switches + 0.1) / (durations @ weights + tracks.usual_step)[:, None]
+            chain = Switching.of(
+                rates.clamp_max(MOST_LEAVING / tracks.usual_step / (count - 1)).cpu()
+            )
+        forward = _forward(chain, series, series.log_densities(regimes))
+        last, gain = gain, plain.loss - float(forward.losses.sum())
+        if gain - last < max(0.1, SETTLED * abs(gain)):
+            break
+        weights = forward.smoothed(forward.filtered[-1])[0]
+        switches = (forward.backward * weights[:, None])[~tracks.first].sum(0)
+
+    # The quietest regime comes first; or, if the noise is the same, the one with the lowest drift.
+    kept = distinct(series, regimes)
+    keys = (kept.factors.log().sum(1), kept.levels[:, 0], kept.slopes[:, 0])
+    order = sorted(range(count), key=lambda k: [float(key[k]) for key in keys])
+    if isinstance(chain, Switching):
+        chain = Switching.of(chain.generator()[order][:, order])
+    else:
+        chain = Populations.of(chain.shares()[order])
+    gain += spared * math.log(series.count) / 2 / series.weight - _penalty(chain, series)
+    return Screened(gain, chain, start, Adjustment(*(values[order] for values in regimes)))
+
+
+def _volatility(series: Series) -> tuple[float, Volatility, Tensor]:
+    """From E|zₖ zₖ₊ₗ| / (E|z|)² = exp(σ² exp(−rate · l)), for h of deviation σ. It gives the gain
+    less the penalty, the chain, and the factors that leave G at its median."""
+    sizes, counted = series.values.abs().sum(0), series.present.amax(0)
+    sizes = sizes / series.present.sum(0).clamp_min(1) / series.mean(series.values.abs()).mean()
+    spans = [2**k for k in range(11)]
+    sums = torch.stack([series.running_sums(torch.stack([sizes, counted]), k) for k in spans])
+    products, pairs = (sums * torch.stack([sizes, counted])).sum(2).diff(dim=0).T
+    logs = (products / pairs).nan_to_num(1).log().tolist()
+    variance = max(*logs[:2], 0.01)
+    fallen = next((k for k, value in enumerate(logs) if value < variance / math.e), len(logs))
+    rate = 1 / (1.2 * spans[fallen] * series.tracks.usual_step)
+    chain = Volatility(rate, math.sqrt(variance * math.exp(min(1, 2 / spans[fallen]))))
+    factors = (
+        series.mean(series.values.abs())[:, 0].square() * math.pi / 2 / math.exp(chain.deviation**2)
+    )
+    levels = (2 * chain.log_scales()).exp().to(factors)[:, None] * factors
+    log_densities = series.log_densities(Adjustment(0 * levels, 0 * levels, levels, levels))
+    loss = float(_forward(chain, series, log_densities).losses.sum())
+    return series.loss - loss - _penalty(chain, series), chain, factors
