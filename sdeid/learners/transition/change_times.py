@@ -37,12 +37,12 @@ def change(fit: Fit, now: Specification) -> Iterator[Proposal]:
         linear = whole.linearised(fit.model.sde.regimes[regime])
         for series, spared in [(whole, 0), *([linear] if linear else [])]:
             if cut := _best_cut(series, whole, rows, clock[rows]):
-                found.append((cut[0] * whole.weight + spared * usual, regime, series, *cut[1:]))
+                found.append((cut[0] + spared * usual, regime, series, *cut[1:]))
     if not found:
         return
     gain, regime, series, time, sides = max(found, key=lambda entry: entry[0])
     # Beside the time and one term, the idle parameters gain something by chance.
-    promise = gain - PART - 3 * usual - 3 * len(series.values) / 2
+    promise = (gain - PART - 3 * usual - 3 * len(series.values) / 2) * whole.weight
     # A chain that switches only once fits as well, and its criterion is only a little higher.
     promise += 3 * FURTHER * (promise > 0)
     latent = replace(now.latent, chain=Changes(tuple(sorted((*chain.times, time)))))
@@ -94,7 +94,9 @@ def _best_cut(
     series: Series, plain: Series, rows: Tensor, clock: Tensor
 ) -> tuple[float, float, Adjustment] | None:
     """Among these rows, which are in order of time: the gain, the time, and the two sides."""
-    sums = series.moments()[..., rows].cumsum(2)
+    moments = series.moments()[..., rows]
+    # The later sums are no difference of two others, since the terms may span many decades.
+    sums, later = moments.cumsum(2), moments.flip(2).cumsum(2).flip(2)
     counts = sums[0].amin(0)
     allowed = (counts >= FEWEST_ROWS) & (counts <= counts[-1] - FEWEST_ROWS)
     cuts = (allowed[:-1] & (clock.diff() > 0)).nonzero()[:, 0]
@@ -102,7 +104,7 @@ def _best_cut(
         return None
 
     def losses(cuts: Tensor) -> Tensor:
-        sides = (series.adjustment(s) for s in (sums[..., cuts], sums[..., -1:] - sums[..., cuts]))
+        sides = (series.adjustment(s) for s in (sums[..., cuts], later[..., cuts + 1]))
         return sum((side.rows * side.factors.log()).sum(1) for side in sides) / 2  # type: ignore[return-value]
 
     stride = 1 + len(cuts) // MOST_CUTS
@@ -111,7 +113,7 @@ def _best_cut(
     loss, best = losses(cuts).min(0)
     before, total = sums[..., cuts[best]], sums[..., -1]
     before_any = total[0] @ (plain.values[:, rows].square().sum(1) / total[0]).log() / 2
-    sides = series.adjustment(torch.stack([before, total - before], dim=2))
+    sides = series.adjustment(torch.stack([before, later[..., cuts[best] + 1]], dim=2))
     return float(before_any - loss), float(clock[cuts[best]]), sides
 
 

@@ -55,7 +55,11 @@ def hidden_chain(
         return
     series = Series.of(fit.innovations, fit.model.sde)
     sizes, drifts = series.persists(series.size_signs), series.persists(series.drift_signs)
-    if not (sizes or drifts or demanded):
+    # A chain may have stood in for a part that was found after it.
+    outdated = bool(chain) and len(fit.model.part_spans()) > 1
+    # Two wells can hide two regimes so well that their residuals show nothing.
+    wells = not chain and _has_barrier(fit)
+    if not (sizes or drifts or demanded or outdated or wells):
         return
     model, had = without_chain(fit.model), 0.0
     if chain:
@@ -64,6 +68,12 @@ def hidden_chain(
         )
         series = Series.of(innovations, model.sde)
         had = float((innovations.loss - fit.innovations.loss).sum()) - _penalty(chain, series)
+        sizes, drifts = series.persists(series.size_signs), series.persists(series.drift_signs)
+        if outdated:
+            rest = replace(now, latent=replace(now.latent, chain=None))
+            yield Proposal(f"no {chain.name}", max(1, -had), rest, without_chain)
+        if not drifts and (not sizes or isinstance(chain, Volatility)):
+            return
     # Memory makes the residuals' size and mean persist too. It goes first if it explains more.
     least = -math.inf if demanded else series.memory_gain
 
@@ -78,12 +88,12 @@ def hidden_chain(
     starts = [Start(series, series.size_signs[0])] if sizes or demanded else []
     if drifts or demanded:
         starts.append(Start(series, _most_persistent(series)))
-        if linear := series.linearised(model.sde):
-            starts.append(Start(linear[0], linear[0].states[0], linear[1]))
+    if (drifts or demanded or wells) and (linear := series.linearised(model.sde)):
+        starts.append(Start(linear[0], linear[0].states[0], linear[1]))
     most = {Switching: MOST_REGIMES, Populations: fit.fitter.tracks.starts // TRACKS_A_POPULATION}
     for kind, limit in most.items():
         counts = [regimes] if regimes else list(range(2, min(limit, MOST_REGIMES) + 1))
-        if not counts or (kind is Populations and counts[0] > limit):
+        if not (counts and starts) or (kind is Populations and counts[0] > limit):
             continue
         best = _screened(kind, counts, series, starts)
         if best.gain > least and (type(chain), now.latent.regimes) != (kind, best.chain.size):
@@ -190,12 +200,19 @@ def _penalty(chain: Chain, series: Series) -> float:
     """With one term for each further regime, and what its idle parameters gain by chance."""
     further = chain.size - 1 if chain.switches_regimes else 0
     each = math.log(series.count) / 2 + 3 * len(series.values) / 2
-    return (PART + FURTHER * (len(chain.parameters) - 1) + further * each) / series.weight
+    return PART + FURTHER * (len(chain.parameters) - 1) + further * each
 
 
 def _forward(chain: Chain, series: Series, log_densities: Tensor) -> Forward:
     moves = transitions(chain, series.tracks, slice(None))
     return Forward(chain.shares().to(moves), moves, log_densities[:, None])
+
+
+def _has_barrier(fit: Fit) -> bool:
+    """Whether the flow of a lone state spreads the paths in some places, and not in most."""
+    innovations = fit.innovations
+    spreads = (innovations.earlier_score.abs() > innovations.score.abs()).double().mean(1)
+    return fit.model.sde.structure.dimension == 1 and 0 < float(spreads[0]) < 0.5
 
 
 def _most_persistent(series: Series) -> Tensor:
@@ -229,7 +246,8 @@ def _baum_welch(kind: type[Chain], count: int, plain: Series, start: Start) -> S
             )
         forward = _forward(chain, series, series.log_densities(regimes))
         last, gain = gain, plain.loss - float(forward.losses.sum())
-        if gain - last < max(0.1, SETTLED * abs(gain)):
+        # A fit that is still far behind, and hardly gaining, is given up.
+        if gain - last < max(0.1, SETTLED * gain, -gain / 5):
             break
         weights = forward.smoothed(forward.filtered[-1])[0]
         switches = (forward.backward * weights[:, None])[~tracks.first].sum(0)
@@ -242,7 +260,7 @@ def _baum_welch(kind: type[Chain], count: int, plain: Series, start: Start) -> S
         chain = Switching.of(chain.generator()[order][:, order])
     else:
         chain = Populations.of(chain.shares()[order])
-    gain += spared * math.log(series.count) / 2 / series.weight - _penalty(chain, series)
+    gain += spared * math.log(series.count) / 2 - _penalty(chain, series)
     return Screened(gain, chain, start, Adjustment(*(values[order] for values in regimes)))
 
 

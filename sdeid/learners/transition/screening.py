@@ -20,7 +20,9 @@ from sdeid.statespace.innovations import Innovations
 
 MOST_ROWS, STRETCH = 30_000, 1000
 SPANS = (4, 16, 64, 256, 1024)  # rows, over which a regime may last
+ECHO = 3  # rows, in which one bad measurement still shows
 LAGS = 4
+RIDGE = 1e-9
 SERIES_TERMS = 8  # about as many as a smooth drift pays for
 LEAST_VARIANCE = 1e-3  # of a regime, beside the fit's
 
@@ -96,9 +98,12 @@ class Series:
     def persists(self, values: Tensor) -> bool:
         """Whether any of these, (k, n), follows its own recent sum. That is the score test for a
         mean that wanders, and it holds whatever the distribution of each row."""
-        critical = math.sqrt(2 * (PART + math.log(len(values) * len(SPANS))))
-        terms = (values * self.running_sums(values, span) for span in SPANS)
-        return any(bool((t.sum(1) > critical * t.norm(dim=1)).any()) for t in terms)
+        echo = self.running_sums(values, ECHO)
+        terms = (values * (self.running_sums(values, ECHO + span) - echo) for span in SPANS)
+        z = torch.stack([t.sum(1) / t.norm(dim=1) for t in terms]).nan_to_num(0).clamp_min(0)
+        gain = float(z.max()) ** 2 / 2
+        # Memory makes both persist too, and is cheaper to model first where it explains far more.
+        return gain > PART + math.log(z.numel()) and gain > self.memory_gain / 5
 
     @functools.cached_property
     def size_signs(self) -> Tensor:
@@ -129,7 +134,8 @@ class Series:
     def adjustment(self, sums: Tensor) -> Adjustment:
         """By least squares, from weighted sums of the moments: (7, states, regimes)."""
         rows, aa, ab, bb, az, bz, zz = sums.mT
-        determinant = (aa * bb - ab.square()).maximum(1e-12 * aa * bb) + 1e-300
+        aa, bb = aa * (1 + RIDGE), bb * (1 + RIDGE)
+        determinant = aa * bb - ab.square() + 1e-300
         levels, slopes = (bb * az - ab * bz) / determinant, (aa * bz - ab * az) / determinant
         factors = (zz - levels * az - slopes * bz) / rows.clamp_min(1e-9)
         return Adjustment(levels, slopes, factors.clamp_min(LEAST_VARIANCE), rows)

@@ -67,9 +67,10 @@ def heavy_tails(
             lower = [v * float(tail.factors.min().clamp_max(1)) for v in noise.parameters]
             observation = observation.with_part(noise.with_parameters(lower))
         # As jumps, each would be two events and not one.
-        spared = returns * math.log(fit.point.count / max(returns, 1))
+        sizes = float((squares / series.mean(moves.square())[:, 0] / tail.factors).log().sum())
+        spared = returns * (math.log(fit.point.count / max(returns, 1)) + sizes)
         specification = replace(now, observation=observation)
-        yield Proposal(Outliers.name, max(promise, -cost) + spared, specification, start)
+        yield Proposal(Outliers.name, max(tail.gain, 0) - cost + spared, specification, start)
     if wants_jumps:
         rate = share * series.count / float(fit.innovations.duration.sum())
         variances = (squares - means.square()).maximum(squares / 10)
