@@ -9,7 +9,6 @@ import torch
 from helpers import recorded, system
 
 import sdeid
-from sdeid.analysis.escape import passage_time
 from sdeid.analysis.residuals import ResidualDiagnostics
 from sdeid.data.reading import read
 from sdeid.models.printing import constants
@@ -103,12 +102,6 @@ def test_a_random_walk_has_no_drift_and_says_so():
     sde = sdeid.fit(np.random.default_rng(0).normal(size=5000).cumsum(), 0.5)
     assert "cannot tell f[x] from zero" in str(sde)
     assert sde.covariance([0.0])[0, 0] == pytest.approx(2, rel=0.06)
-
-
-def test_a_passage_time_has_its_closed_form():
-    free = system("x", drift=[0], diffusion=[0.5])
-    assert passage_time(free, 0.5, 2, behind=0) == pytest.approx((4 - 0.25) / 0.25, rel=2e-3)
-    assert passage_time(free, -0.5, -2, behind=0) == pytest.approx((4 - 0.25) / 0.25, rel=2e-3)
 
 
 @public

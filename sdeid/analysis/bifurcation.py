@@ -13,6 +13,8 @@ from sdeid.analysis.equilibria import equilibria
 from sdeid.sde.base import SDE
 from sdeid.sde.views import frozen
 
+RIPPLE = 0.2  # of the peak: what square bins make of a narrow curved ridge
+
 
 class Shape(NamedTuple):
     modes: int
@@ -44,9 +46,9 @@ def scan(
 
 
 def shape(sde: SDE, density: Stationary, u: Any = None) -> Shape:
-    """A mode counts if it stands clear of the Monte Carlo noise above the pass to a higher one."""
+    """A mode counts if it stands clear of the density's error above the pass to a higher one."""
     values = density.values / density.values.max()
-    prominence, modes = 1e-3 + (0.2 + 3 * density.noise if density.noise else 0), 1
+    prominence, modes = 1e-3 + 3 * density.noise + (RIPPLE if values.ndim > 1 else 0), 1
     for level in np.linspace(0, 1, 400):
         labels, count = ndimage.label(values > level, np.ones((3,) * values.ndim))
         if count > modes:

@@ -1,5 +1,6 @@
 """The stationary density."""
 
+import contextlib
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,9 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import softmax
+from scipy.interpolate import CubicSpline
 from torch import Tensor
 
+from sdeid.analysis import landscape
+from sdeid.analysis.generator import MOST_STATES, Unresolved
+from sdeid.analysis.held import Array, Held
 from sdeid.errors import SdeidError, require_count, require_positive
 from sdeid.resources import chunks, parallel_map
 from sdeid.sde.base import SDE
@@ -22,7 +26,6 @@ from sdeid.sde.views import frozen
 SNAPSHOTS = 500
 BURN_IN = 0.25  # the share of the duration that is not recorded
 CHUNK = 8192
-FINE = 20  # nodes a bin, in the closed form
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,15 @@ class Density:
 class Stationary(NamedTuple):
     edges: list[NDArray[np.float64]]
     values: NDArray[np.float64]  # the mean density in each bin
-    noise: float  # the relative L2 size of its Monte Carlo error
+    noise: float  # the relative L2 size of its error: Monte Carlo's, or a coarser grid's
     beyond: float  # the share of the density outside the SDE's own box
 
 
 def stationary_density(
     sde: SDE, settings: Density, u: Any = None, seed: int = 0, t: Any = None
 ) -> Stationary:
-    """Of the first one or two states: in closed form for one state, else by simulation.
+    """Of the first one or two states: from the generator where a grid resolves it, else by
+    simulation. An angle's density repeats, and sums to one over each turn.
 
     A timed SDE has none, so this is the density of the SDE frozen at `t`. The real one follows it
     only if the time dependence is slow.
@@ -66,24 +70,43 @@ def stationary_density(
     box = read_box(settings.box, sde.structure.states[:2], "box")
     edges = [np.linspace(low, high, settings.bins + 1) for low, high in box.T.tolist()]
     cell = math.prod(edge[1] - edge[0] for edge in edges)
-    if sde.structure.dimension == 1:
-        shares, beyond = _closed_form(sde, edges[0], u)
-        return Stationary(edges, shares / cell, 0.0, beyond)
+    if sde.structure.dimension <= MOST_STATES:
+        with contextlib.suppress(*([Unresolved] if len(edges) > 1 else [])):
+            solved = landscape.Stationary.of(Held(sde, u))
+            fine, rough = (_binned(one, edges) for one in (solved.fine, solved.rough))
+            noise = float(np.linalg.norm(fine - rough) / (np.linalg.norm(fine) + 1e-300))
+            outside = _outside(sde, sde.points(solved.fine.grid.nodes.T, u)).numpy()
+            return Stationary(edges, fine / cell, noise, max(solved.fine.shares @ outside, 0.0))
     first, second, beyond = _simulate(sde, box, settings, u, seed)
     noise = float(np.linalg.norm(first - second) / np.linalg.norm(first + second))
     return Stationary(edges, (first + second) / cell, noise, beyond)
 
 
-def _closed_form(sde: SDE, edges: NDArray[np.float64], u: Any) -> tuple[NDArray[np.float64], float]:
-    """p ∝ exp(∫ 2f/G dx) / G, the density with no current, normalised over the box."""
-    x, dx = np.linspace(edges[0], edges[-1], FINE * (len(edges) - 1), endpoint=False, retstep=True)
-    x = x[:, None] + dx / 2
-    g = sde.covariance(x, u)[:, 0, 0]
-    g = np.maximum(g, 1e-9 * g.max())
-    slope = 2 * sde.drift(x, u)[:, 0] / g * dx
-    shares = softmax(np.cumsum(slope) - slope / 2 - np.log(g))
-    outside = ~contains(sde.box, sde.points(x, u), EDGE).numpy()
-    return shares.reshape(-1, FINE).sum(1), float(shares[outside].sum())
+def _binned(whole: landscape.Landscape, edges: list[Array]) -> Array:
+    """The probability of each bin, from a spline through the cumulative one."""
+    own = whole.marginal(list(range(len(edges))))
+    grid, shares = own.grid, own.shares.reshape(own.grid.shape)
+    for j, ((low, high), edge) in enumerate(zip(grid.box.T, edges, strict=True)):
+        totals = np.insert(np.moveaxis(shares, j, -1).cumsum(-1), 0, 0, axis=-1)
+        turns = (edge - low) // (high - low) if grid.periodic[j] else 0
+        spline = CubicSpline(np.linspace(low, high, grid.side + 1), totals, axis=-1)
+        totals = spline((edge - turns * (high - low)).clip(low, high)) + turns * totals[..., -1:]
+        shares = np.moveaxis(np.diff(totals), -1, j)
+    return shares.clip(0)
+
+
+def _outside(sde: SDE, points: Tensor) -> Tensor:
+    """Which points are beyond the SDE's box. An angle is not, if any of its images is within."""
+    return ~contains(sde.box, _in_turn(sde, points, sde.box[0]), EDGE)
+
+
+def _in_turn(sde: SDE, points: Tensor, lows: Tensor) -> Tensor:
+    """With each of the first states that is an angle in the turn that starts at its low."""
+    points, structure = points.clone(), sde.structure
+    for j, name in enumerate(structure.states[: len(lows)]):
+        if name in structure.angles:
+            points[j] = lows[j] + (points[j] - lows[j]) % structure.period(name)
+    return points
 
 
 def _simulate(
@@ -111,10 +134,12 @@ def _simulate(
             walk = simulator.walk(sde, points, times, noise)
             next(walk)
             for x in walk:
-                cells = ((x[:2] - box[0, :, None]) / box.diff(dim=0).T * bins).floor()
+                cells = (
+                    (_in_turn(sde, x[:2], box[0]) - box[0, :, None]) / box.diff(dim=0).T * bins
+                ).floor()
                 row, column = cells[:, ((cells >= 0) & (cells < bins)).all(0)].long()
                 counts = counts + torch.bincount(row * bins + column, minlength=bins * bins)
-                outside += float((~contains(sde.box, torch.cat([x, points[d:]]), EDGE)).sum())
+                outside += float(_outside(sde, torch.cat([x, points[d:]])).sum())
         return counts, outside
 
     pairs = len(chunks(settings.paths, 2 * CHUNK, box.device))

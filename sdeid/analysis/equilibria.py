@@ -1,5 +1,6 @@
 """Zeros of the Itô drift, and their stability."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from sdeid.sde.views import frozen
 
 SEARCHES = 128
 ITERATIONS = 25
+
+Drift = Callable[[Tensor], Tensor]
 
 
 class Equilibrium(NamedTuple):
@@ -41,20 +44,12 @@ def equilibria(sde: SDE, u: Any = None, box: Any = None, t: Any = None) -> list[
         raise SdeidError(f"Give box as [lows, highs], with {d} number(s) in each.")
     width = (box[1] - box[0])[:, None]
     x, inputs = sde.points(volume_points(box, SEARCHES).T, u).split([d, len(sde.structure.inputs)])
-    shifts = 1e-6 * width[:, 0].diag()[..., None]
-    shifts = torch.cat([0 * shifts[:, :1], shifts, -shifts], dim=1)
 
-    def linearise(x: Tensor) -> tuple[Tensor, Tensor]:
-        f = sde.ito_drift(
-            torch.cat([x[:, None] + shifts, inputs[:, None].expand(-1, 2 * d + 1, -1)])
-        )
-        return f[:, 0].T, ((f[:, 1 : d + 1] - f[:, d + 1 :]) / (2e-6 * width)).permute(2, 0, 1)
+    def drift(x: Tensor) -> Tensor:
+        return sde.ito_drift(torch.cat([x, inputs[:, None].expand(-1, x.shape[1], -1)]))
 
-    for _ in range(ITERATIONS):
-        f, jacobian = linearise(x)
-        step = torch.linalg.solve_ex(jacobian, f)[0].T / width
-        x = x - width * step / (4 * step.abs().amax(0)).clamp_min(1)
-    left = ((step.abs().amax(0) < 1e-8) & contains(box, x, 1e-7)).nonzero()[:, 0]
+    x, jacobian, converged = newton(drift, x, width[:, 0], ITERATIONS)
+    left = (converged & contains(box, x, 1e-7)).nonzero()[:, 0]
     found = []
     while len(left):
         found.append(
@@ -62,3 +57,24 @@ def equilibria(sde: SDE, u: Any = None, box: Any = None, t: Any = None) -> list[
         )
         left = left[((x[:, left] - x[:, left[:1]]) / width).abs().amax(0) > 1e-5]
     return sorted(found, key=lambda equilibrium: equilibrium.state.tolist())
+
+
+def linearised(drift: Drift, x: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
+    """f, (n, d), and ∇f, (n, d, d), at the states (d, n). `drift` takes (d, shifts, n)."""
+    d, shifts = len(x), 1e-6 * widths.diag()[..., None]
+    f = drift(x[:, None] + torch.cat([0 * shifts[:, :1], shifts, -shifts], dim=1))
+    slopes = (f[:, 1 : d + 1] - f[:, d + 1 :]) / (2e-6 * widths[:, None])
+    return f[:, 0].T, slopes.permute(2, 0, 1)
+
+
+def newton(
+    drift: Drift, x: Tensor, widths: Tensor, iterations: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Damped steps towards a zero from each state: the ends, ∇f there, and which converged."""
+    for _ in range(iterations):
+        f, jacobian = linearised(drift, x, widths)
+        step = torch.linalg.solve_ex(jacobian, f)[0].T / widths[:, None]
+        x = x - widths[:, None] * step / (4 * step.abs().amax(0)).clamp_min(1)
+        if (converged := step.abs().amax(0) < 1e-8).all():
+            break
+    return x, jacobian, converged

@@ -1,21 +1,22 @@
 """First escape from an interval: through which end, and how soon."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.linalg import solve_banded
 from torch import Tensor
 
+from sdeid.analysis.generator import Absorbed, Generator
+from sdeid.analysis.grid import Grid
+from sdeid.analysis.held import Held
 from sdeid.errors import SdeidError, is_number, require_count
 from sdeid.sde.base import SDE
 from sdeid.sde.integrators import RESOLUTION
 from sdeid.sde.simulation import Simulator, wiener
 from sdeid.sde.structure import advanced
 from sdeid.sde.time_scale import pace
-from sdeid.sde.views import frozen
 
 NODES = 1001
 MAX_STEPS = 200_000
@@ -39,29 +40,34 @@ class Exit(NamedTuple):
     probability: NDArray[np.float64]  # of leaving through the lower end first
     time: NDArray[np.float64]  # the mean time to leave through either
 
+    @property
+    def through_lower(self) -> NDArray[np.float64]:
+        return self.probability
+
+    @property
+    def through_upper(self) -> NDArray[np.float64]:
+        return 1 - self.probability
+
 
 def solve_escape(sde: SDE, between: Any, u: Any = None, t: Any = None) -> Exit:
-    """Solve f P′ + ½ G P″ = 0 and f T′ + ½ G T″ = −1, for one state.
+    """From each `x` in the interval: the `probability` of leaving it through its lower end before
+    its upper one, and the mean `time` to leave through either. For one state.
 
-    P is 1 at the lower end and 0 at the upper; T is 0 at both. Exponentially fitted differences are
-    of second order, and stay free of oscillations however weak the noise. Costs O(nodes).
-    A timed SDE is frozen at `t`.
+    It solves f P′ + ½ G P″ = 0 with P = 1 at the lower end and 0 at the upper, and
+    f T′ + ½ G T″ = −1 with T = 0 at both. A timed SDE is frozen at `t`.
     """
-    sde = frozen(sde, t)
+    held = Held(sde, u, t)
     if sde.structure.dimension != 1 or not sde.structure.noises:
         raise SdeidError("The escape problem is solved for one noisy state. Use simulate_escape.")
     x, dx = np.linspace(*_interval(between), NODES, retstep=True)
-    f, half = sde.drift(x[:, None], u)[:, 0], sde.covariance(x[:, None], u)[:, 0, 0] / 2
-    half = np.maximum(half, 1e-12 * half.max() + 1e-300)
-    peclet = np.maximum(np.abs(f) * dx / (2 * half), 1e-8)
-    spread = half * peclet / np.tanh(peclet) / dx**2
-    up, down = spread + f / (2 * dx), spread - f / (2 * dx)
-    bands = np.stack([np.roll(up[1:-1], 1), -2 * spread[1:-1], np.roll(down[1:-1], -1)])
-    sources = np.stack([np.zeros(NODES - 2), -np.ones(NODES - 2)], axis=1)
-    sources[0, 0] = -down[1]
-    probability, time = np.pad(solve_banded((1, 1), bands, sources), ((1, 1), (0, 0))).T
-    probability[0] = 1
-    return Exit(x, probability, time)
+    if any(wall.behind(torch.from_numpy(x)[None]).any() for wall in sde.structure.walls):
+        raise SdeidError("The escape interval reaches behind a wall. Use sde.passage_time.")
+    # The first and the last node are the ends, where the process is absorbed.
+    line = replace(held.structure, angles=(), walls=())
+    grid = Grid(line, np.array([[x[0] - dx / 2], [x[-1] + dx / 2]]), NODES)
+    steps = np.arange(NODES, dtype=float)
+    process = Absorbed(Generator(held, grid), np.minimum(steps, steps[::-1]))
+    return Exit(x, process.chance(1.0 * (steps == 0)).clip(0, 1), process.exit_time())
 
 
 def simulate_escape(
@@ -120,20 +126,3 @@ def _interval(between: Any) -> tuple[float, float]:
             "Give the escape interval, `between`, as [low, high], with low below high."
         )
     return float(between[0]), float(between[1])
-
-
-def passage_time(sde: SDE, start: float, end: float, behind: float, t: Any = None) -> float:
-    """The mean time for one state to first go from `start` to `end`, with a mirror at `behind`:
-
-    T = ∫ₛᵉ exp φ(y) ∫ᵦʸ 2 exp(−φ(z)) / G(z) dz dy,    φ′ = −2 f / G.
-
-    A timed SDE is frozen at `t`.
-    """
-    sde = frozen(sde, t)
-    x = torch.linspace(behind, end, 4 * NODES, dtype=torch.float64)[:, None]
-    dx, variance = x[1, 0] - x[0, 0], sde.covariance(x)[:, 0, 0]
-    variance = variance.clamp_min(1e-9 * variance.max())
-    slopes = -2 * sde.drift(x)[:, 0] / variance * dx
-    potential = slopes.cumsum(0) - slopes / 2
-    inner = (-potential - (variance / 2).log()).logcumsumexp(0)
-    return float((potential + inner)[(x[:, 0] - start) * dx > 0].exp().sum() * dx**2)
