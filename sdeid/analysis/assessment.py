@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from sdeid.analysis.residuals import ResidualDiagnostics
-from sdeid.analysis.stable_states import StableState, stable_states
+from sdeid.analysis.stable_states import StableState, quick_stable_states
+from sdeid.analysis.uncertainty import Uncertainty
 from sdeid.analysis.verdict import Checks, Verdict
 
 
@@ -18,17 +19,27 @@ class Assessment:
     misfit: float | None = None  # the whitened innovations' mean square
     held_out_score: float | None = None
     verdict: Verdict | None = None
+    visited: tuple[tuple[float, ...], ...] = ()  # the first and the last point of the data
 
     @classmethod
     def of(
-        cls, diagnostics: ResidualDiagnostics, checks: Checks | None, unseen: bool, seed: int
+        cls,
+        diagnostics: ResidualDiagnostics,
+        checks: Checks | None,
+        uncertainty: Uncertainty,
+        unseen: bool,
+        seed: int,
     ) -> Assessment:
         """If the model was not fitted to these data, all of them count as held out."""
-        stable = stable_states(diagnostics, seed)
+        stable, points = quick_stable_states(diagnostics, uncertainty, seed), diagnostics.visited
+        timed = diagnostics.model.structure.timed
+        ends = [int(points[-1].argmin()), int(points[-1].argmax())] if timed else [0, -1]
+        visited = tuple(map(tuple, points[:, ends].T.tolist()))
         if not checks:
-            return cls(stable)
+            return cls(stable, visited=visited)
         score = diagnostics.gain() if unseen else diagnostics.held_out()
-        return cls(stable, float(diagnostics.innovations.mean_square()), score, checks.verdict())
+        misfit = float(diagnostics.innovations.mean_square())
+        return cls(stable, misfit, score, checks.verdict(), visited)
 
     def metrics(self) -> dict[str, Any]:
         metrics = {"misfit": self.misfit, "stable_states": list(map(asdict, self.stable_states))}

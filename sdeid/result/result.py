@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from sdeid.analysis.assessment import Assessment
+from sdeid.analysis.quantities import Analysable
 from sdeid.analysis.smoothing import smoothed_table
+from sdeid.analysis.uncertainty import Uncertainty
 from sdeid.data.measurements import Measurements, Source
 from sdeid.learners.estimate import Estimate
 from sdeid.models import printing
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.module import ModuleFunction
 from sdeid.result import views
-from sdeid.sde.base import SDE
 from sdeid.sde.structure import Structure
 from sdeid.statespace.model import StateSpaceModel
 from sdeid.validation import typed
@@ -38,7 +39,7 @@ class Reading:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result(SDE):
+class Result(Analysable):
     """A fitted SDE, with all that its fit found. The printed text, `summary`, metrics.json and the
     report are views of it. What it does not define itself is its model's."""
 
@@ -79,6 +80,22 @@ class Result(SDE):
     @property
     def state_space(self) -> StateSpaceModel:
         return StateSpaceModel(self.model, (self.estimate or Estimate()).observation)
+
+    @functools.cached_property
+    def parameter_uncertainty(self) -> Uncertainty:
+        """What `draws` and every interval of a derived quantity come from."""
+        model = self.model
+        if model.posterior is None:
+            return super().parameter_uncertainty
+
+        def build(theta: Tensor) -> Result:
+            return Result(model.with_theta(theta), self.estimate)
+
+        return Uncertainty.of(build, model.theta(), model.posterior)
+
+    @property
+    def visited(self) -> tuple[tuple[float, ...], ...]:
+        return self.assessment.visited if self.assessment else ()
 
     @property
     def recorded(self) -> Structure:

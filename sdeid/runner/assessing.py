@@ -40,5 +40,5 @@ def assessed(result: Result, data: Measurements, seed: int, unseen: bool = False
     diagnostics, checks = ResidualDiagnostics.of(result.state_space, data.tracks), None
     if result.model.noise_functions:
         checks = Checks.of(diagnostics, not result.estimate or result.estimate.converged, seed)
-    assessment = Assessment.of(diagnostics, checks, unseen, seed)
+    assessment = Assessment.of(diagnostics, checks, result.parameter_uncertainty, unseen, seed)
     return Assessed(replace(result, assessment=assessment), diagnostics, checks)

@@ -7,16 +7,18 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
+from sdeid.analysis.quantities import TrueSystem
 from sdeid.errors import SdeidError, unknown
 from sdeid.runner.conf import CONF
 from sdeid.runner.schema import SystemFile
 from sdeid.sde.base import SDE
-from sdeid.sde.black_box import system_of
+from sdeid.sde.black_box import BlackBox
 from sdeid.validation import typed
 
 
 def open_system(source: str | PathLike[str]) -> SDE:
-    return system_of(typed(SystemFile, _read(source), "system"))
+    definition = typed(SystemFile, _read(source), "system")
+    return TrueSystem(definition) if definition.simulator is None else BlackBox(definition)
 
 
 def _read(source: str | PathLike[str], beside: Path = Path()) -> dict[str, Any]:

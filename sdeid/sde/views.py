@@ -53,19 +53,26 @@ def middle_time(sde: SDE) -> float:
     return float(sde.box[:, -1].mean())
 
 
-def frozen(sde: SDE, t: Any = None) -> SDE:
-    """The SDE with f and g held at their values at time `t`; an untimed one as it is."""
-    if not sde.structure.timed:
-        return sde
-    if t is None:
+def analysis_time(sde: SDE, t: Any) -> Tensor | None:
+    """The one time at which an analysis holds the SDE."""
+    if t is None and sde.structure.timed:
         t = middle_time(sde)
         message = (
             f"This SDE depends on time, and is frozen at t = {t:.10g}. Choose another with t=."
         )
-        warnings.warn(message, stacklevel=3)
-    time = as_times(t, sde.structure.time_unit)
-    if time.numel() != 1:
+        warnings.warn(message, stacklevel=4)
+    time = None if t is None else as_times(t, sde.structure.time_unit)
+    if time is not None and time.numel() != 1:
         raise SdeidError("An analysis holds the SDE at one time. Give a single t.")
+    return time
+
+
+def frozen(sde: SDE, t: Any = None) -> SDE:
+    """The SDE with f and g held at their values at time `t`; an untimed one as it is."""
+    if not sde.structure.timed:
+        return sde
+    time = analysis_time(sde, t)
+    assert time is not None
     view = _View(sde, sde.box[:, :-1], float(time))
     scheduled = {name: float(formula(time)) for name, formula in sde.schedule.items()}
     view.structure = replace(view.structure, inputs=sde.structure.inputs | scheduled)
