@@ -24,7 +24,11 @@ from sdeid.analysis.regions import Region
 from sdeid.analysis.uncertainty import Quantity, Uncertainty
 from sdeid.chance import Z95
 from sdeid.errors import SdeidError
+from sdeid.models.sparse import degrees
+from sdeid.models.terms import Terms
+from sdeid.sde import formulas
 from sdeid.sde.base import SDE
+from sdeid.sde.structure import TIME
 from sdeid.sde.time_scale import pace
 
 HORIZON = 10  # how far ahead to look, in lengths of the range of times
@@ -36,6 +40,7 @@ STEPS, STEPS_A_PERIOD, MOST_STEPS = 48, 12, 5000  # of the Fokker–Planck equat
 SIDES = {1: 200, 2: 40, 3: 16}
 QUANTILES = 11  # of the parameters, over which a chance is averaged
 PATHS = 4000
+NORMAL_FORM_LEVEL = 0.001  # the chance of rejecting it where it holds
 
 
 class Fold(NamedTuple):
@@ -130,8 +135,34 @@ def _back_to(course: Course, span: float) -> float:
     return time if math.isfinite(time) else -math.inf
 
 
+def in_normal_form(course: Course, uncertainty: Uncertainty) -> tuple[Course, Uncertainty]:
+    """Near a fold any drift is quadratic in the states and linear in the time. Over the short range
+    that the data cover, a higher term can fit as well, but it says anything about the times to
+    come. So the normal form takes its place, if it tips and the data do not reject it."""
+    if uncertainty.rank and course.sde.structure.timed and _higher_terms(course.sde).size:
+        simpler = uncertainty.given_zero(_higher_terms, NORMAL_FORM_LEVEL)
+        if simpler and (found := fold(own := replace(course, sde=simpler.centre))):
+            return (own, simpler) if math.isfinite(found[0].time) else (course, uncertainty)
+    return course, uncertainty
+
+
+def _higher_terms(sde: SDE) -> Array:
+    """The coefficients of the powers beyond the normal form, in a drift of selected terms."""
+    structure, values = sde.structure, []
+    highest = 3 if structure.gradient or structure.hamiltonian else 2
+    for terms in getattr(sde, "drift_functions", ()):
+        if isinstance(terms, Terms):
+            own = zip(terms.library, degrees(terms, structure), terms.theta.tolist(), strict=True)
+            for term, degree, value in own:
+                names = set(formulas.NAME.findall(term))
+                if names <= set(structure.variables) and degree + (TIME in names) > highest:
+                    values.append(value)
+    return np.array(values)
+
+
 def tipping_time(course: Course, uncertainty: Uncertainty) -> Quantity | None:
     """The time of the bifurcation itself. The noise can tip a path sooner."""
+    course, uncertainty = in_normal_form(course, uncertainty)
     found = fold(course)
     if not found or math.isinf(found[0].time):
         return None
@@ -149,6 +180,7 @@ def tipping_chance(
     """
     if not before > course.time:
         raise SdeidError(f"Give a time after that of the start, which is {course.time:.10g}.")
+    course, uncertainty = in_normal_form(course, uncertainty)
     now = course.held(course.time)
     now.require_noise("chance of tipping")
     start = course.state[:, None]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy import linalg, stats
 from torch import Tensor
 
 from sdeid.analysis.held import Array
@@ -43,11 +43,16 @@ class Quantity:
         return self.value
 
     def __str__(self) -> str:
-        width = self.high - self.low
-        if not width:
+        """To two digits of the distance to the nearer end."""
+        gaps = [abs(end - self.value) for end in (self.low, self.high)]
+        gap = min((gap for gap in gaps if 0 < gap < math.inf), default=0.0)
+        if self.low == self.high or math.isinf(self.value):
             return f"{self.value:.6g}"
-        spare = math.log10(abs(self.value) / width) if 0 < width < abs(self.value) else 0
-        value, low, high = (f"{x:.{3 + int(spare)}g}" for x in (self.value, self.low, self.high))
+        scale = max(abs(self.value), gap, 1e-300)
+        digits = min(2 + math.floor(math.log10(scale / (gap or scale / 10)) + 0.5), 12)
+        value, low, high = (
+            f"{float(f'{x:.{digits}g}'):.12g}" for x in (self.value, self.low, self.high)
+        )
         return f"{value} (95%: {low} to {high})"
 
 
@@ -79,6 +84,18 @@ class Uncertainty:
     def draws(self, count: int, seed: int) -> list[SDE]:
         normals = np.random.default_rng(seed).standard_normal((count, self.rank))
         return [self.model(z) for z in normals]
+
+    def given_zero(self, compute: Compute, level: float) -> Uncertainty | None:
+        """Among the models for which some numbers, linear in the parameters, are zero. None if the
+        data rule those out at this significance level."""
+        values = compute(self.centre)
+        slopes = (self.responses(compute, 1.0) - values).T
+        sizes = np.linalg.norm(slopes, axis=1) + 1e-300
+        slopes, values = slopes / sizes[:, None], values / sizes
+        nearest, free = -np.linalg.pinv(slopes, 1e-9) @ values, linalg.null_space(slopes, 1e-9)
+        if not stats.chi2.sf(nearest @ nearest, self.rank - free.shape[1]) > level:
+            return None
+        return Uncertainty(lambda z: self.model(nearest + free @ z), free.shape[1])
 
     def responses(self, compute: Compute, step: float) -> Array:
         """The values so many deviations along each axis, (rank, ...)."""
