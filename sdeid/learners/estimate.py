@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from sdeid.learners.omitted import OmittedTerms
 from sdeid.optim.selector import Trial
 from sdeid.statespace.observation import ObservationModel
 
@@ -18,3 +19,4 @@ class Estimate:
     criterion: float | None = None  # the penalised negative log-likelihood
     trials: tuple[Trial, ...] = ()  # of the model's parts and forms
     term_trials: tuple[Trial, ...] = ()  # of the chosen model's terms
+    omitted: OmittedTerms | None = None

@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from sdeid.analysis.assessment import Assessment
@@ -84,14 +85,19 @@ class Result(Analysable):
     @functools.cached_property
     def parameter_uncertainty(self) -> Uncertainty:
         """What `draws` and every interval of a derived quantity come from."""
-        model = self.model
+        model, estimate = self.model, self.estimate and replace(self.estimate, omitted=None)
         if model.posterior is None:
             return super().parameter_uncertainty
+        mean, covariance, size = model.theta(), model.posterior, len(model.posterior)
+        if omitted := self.estimate and self.estimate.omitted:
+            mean = torch.cat([mean, omitted.mean])
+            covariance = torch.block_diag(covariance, omitted.covariance)
 
         def build(theta: Tensor) -> Result:
-            return Result(model.with_theta(theta), self.estimate)
+            drawn = model.with_theta(theta[:size])
+            return Result(omitted.added_to(drawn, theta[size:]) if omitted else drawn, estimate)
 
-        return Uncertainty.of(build, model.theta(), model.posterior)
+        return Uncertainty.of(build, mean, covariance)
 
     @property
     def visited(self) -> tuple[tuple[float, ...], ...]:

@@ -18,6 +18,7 @@ from sdeid.analysis.stable_states import StableState
 from sdeid.analysis.verdict import Verdict
 from sdeid.errors import SdeidError
 from sdeid.learners.estimate import Estimate
+from sdeid.learners.omitted import OmittedTerms
 from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.forced import ForcedModel
@@ -70,6 +71,7 @@ KINDS: dict[str, type] = {
     "result": Result,
     "reading": Reading,
     "estimate": Estimate,
+    "omitted_terms": OmittedTerms,
     "trial": Trial,
     "observation": ObservationModel,
     "measurement_noise": MeasurementNoise,

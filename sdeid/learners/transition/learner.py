@@ -13,6 +13,7 @@ from sdeid.learners.estimate import Estimate
 from sdeid.learners.transition import candidates, cycles, intervals, terms
 from sdeid.learners.transition.candidates import Proposer, Specification
 from sdeid.learners.transition.fit import Fitter
+from sdeid.learners.transition.omitted import omitted_terms
 from sdeid.learners.transition.search import Choice, Search
 from sdeid.learners.transition.stated import AUTO, stated_observation
 from sdeid.models.fitted import FittedSDE
@@ -194,6 +195,7 @@ def _finished(choice: Choice, given: Structure, trials: tuple[Trial, ...]) -> Pr
         criterion=choice.criterion,
         trials=trials,
         term_trials=choice.trials,
+        omitted=omitted_terms(fit),
     )
     centres, misses, errors, _ = cells(fit.innovations, model.sde.structure)
     centres = centres[: len(sde.structure.variables)]
