@@ -6,10 +6,13 @@ import functools
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from sdeid.analysis.assessment import Assessment
+from sdeid.analysis.quantities import Analysable
 from sdeid.analysis.smoothing import smoothed_table
+from sdeid.analysis.uncertainty import Uncertainty
 from sdeid.data.measurements import Measurements, Source
 from sdeid.learners.estimate import Estimate
 from sdeid.models import printing
@@ -39,7 +42,7 @@ class Reading:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result(SDE):
+class Result(Analysable):
     """A fitted SDE, with all that its fit found. The printed text, `summary`, metrics.json and the
     report are views of it. What it does not define itself is its model's."""
 
@@ -94,6 +97,27 @@ class Result(SDE):
     @property
     def state_space(self) -> StateSpaceModel:
         return StateSpaceModel(self.model, (self.estimate or Estimate()).observation)
+
+    @functools.cached_property
+    def parameter_uncertainty(self) -> Uncertainty:
+        """What `draws` and every interval of a derived quantity come from."""
+        model, estimate = self.model, self.estimate and replace(self.estimate, omitted=None)
+        if model.posterior is None:
+            return super().parameter_uncertainty
+        mean, covariance, size = model.theta(), model.posterior, len(model.posterior)
+        if omitted := self.estimate and self.estimate.omitted:
+            mean = torch.cat([mean, omitted.mean])
+            covariance = torch.block_diag(covariance, omitted.covariance)
+
+        def build(theta: Tensor) -> Result:
+            drawn = model.with_theta(theta[:size])
+            return Result(omitted.added_to(drawn, theta[size:]) if omitted else drawn, estimate)
+
+        return Uncertainty.of(build, mean, covariance)
+
+    @property
+    def visited(self) -> tuple[tuple[float, ...], ...]:
+        return self.assessment.visited if self.assessment else ()
 
     @property
     def recorded(self) -> Structure:
