@@ -38,6 +38,9 @@ class Structure:
     forces: bool = False  # whether forces that no Hamiltonian gives act on the momenta
     autonomous: tuple[str, ...] = ()  # which of "hamiltonians" and "forces" do not depend on time
     gradient: bool = False  # whether the Itô drift is −∇U for some potential U
+    # The last states, if they were not recorded and have equations of their own. Each is given with
+    # the state that it drives.
+    hidden: dict[str, str] = field(default_factory=dict)
 
     @property
     def plain(self) -> Structure:
@@ -64,13 +67,32 @@ class Structure:
         """The indices of the states whose equations are to be learnt."""
         return [i for i, name in enumerate(self.states) if name not in self.known]
 
-    def with_velocities(self) -> Structure:
-        """For states that are positions: those, and then their velocities."""
-        names = ["v"] if self.dimension == 1 else [f"v_{name}" for name in self.states]
+    @property
+    def positions(self) -> list[int]:
+        """The indices of the others, in the order of their velocities."""
+        return [self.states.index(name) for name in self.known]
+
+    def with_velocities(self, positions: tuple[str, ...] | None = None) -> Structure:
+        """The states, and then the velocities of those that are positions: by default, of all."""
+        positions = self.states if positions is None else positions
+        names = ["v" if self.dimension == 1 else f"v_{name}" for name in positions]
         while set(names) & set(self.variables):
             names = [name + "_" for name in names]
-        known = dict(zip(self.states, names, strict=True))
+        known = self.known | dict(zip(positions, names, strict=True))
         return replace(self, states=(*self.states, *names), known=known)
+
+    def with_hidden(self, driven: str) -> Structure:
+        """With one more state, called h, h2, h3 and so on."""
+        name = f"h{len(self.hidden) + 1}" if self.hidden else "h"
+        while name in self.variables:
+            name += "_"
+        return replace(self, states=(*self.states, name), hidden=self.hidden | {name: driven})
+
+    def without_hidden(self, velocities: bool) -> Structure:
+        """What was recorded. A system's file may have `known` states and still record all."""
+        added = {*self.hidden, *self.known.values()} if velocities else set(self.hidden)
+        states = tuple(name for name in self.states if name not in added)
+        return replace(self, states=states, hidden={}, known={} if velocities else self.known)
 
     def period(self, angle: str) -> float:
         return self.periods.get(angle, 2 * math.pi)

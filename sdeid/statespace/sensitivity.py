@@ -15,6 +15,7 @@ from torch import Tensor
 from sdeid.sde.matrices import clipped_cholesky, congruence, lower_triangle, product, symmetric
 from sdeid.sde.rules import named_rule
 from sdeid.sde.sigma_points import cubature_points
+from sdeid.sde.structure import advanced
 from sdeid.statespace.filter import Filter, Step
 from sdeid.statespace.observation import VaryingNoise
 
@@ -49,7 +50,9 @@ class Sensitivity:
             for span, slopes in self._error_slopes(step):
                 responses[1][:, span] += _spread(step.whitener, slopes)
             return responses
-        mean, covariance = self._injected(step, None)
+        hidden = len(step.mean) > len(step.seen)
+        mean, covariance = self._injected_unseen(step) if hidden else self._injected(step, None)
+        first = self._all - covariance.shape[1]  # the first parameter that changes a covariance
         if self._state:
             transfer = step.transfer(0)
             mean += product(transfer, self._state[0])
@@ -61,12 +64,13 @@ class Sensitivity:
         # A change of the gain moves the estimate in proportion to S⁻¹ v.
         score = product(step.precision, step.innovation * step.robust_weight)
         observed = symmetric(covariance, len(mean))[step.recorded]
-        mean[:, self._drift :] += (observed * score[:, None, None]).sum(0)
+        mean[:, first:] += (observed * score[:, None, None]).sum(0)
         mean, covariance = product(kept, mean), product(congruence(kept), covariance)
         for span, slopes in self._error_slopes(step):
-            responses[1][:, span] += _spread(step.whitener, slopes)
-            covariance[:, span] += _spread(step.gain, slopes)
-            mean[:, self._drift :][:, span] -= product(step.gain, (slopes * score).transpose(0, 1))
+            own = slice(span.start + self._drift - first, span.stop + self._drift - first)
+            responses[1][:, own] += _spread(step.whitener, slopes)
+            covariance[:, own] += _spread(step.gain, slopes)
+            mean[:, first:][:, own] -= product(step.gain, (slopes * score).transpose(0, 1))
         self._state = mean, covariance
         return responses
 
@@ -103,36 +107,79 @@ class Sensitivity:
                 (mean, covariance)[kind][:, columns].addcmul_(factors[kind][:, place, None], values)
         return mean, covariance
 
+    def _injected_unseen(self, step: Step) -> Pair:
+        """The same where states are hidden. Their covariance then sets the gain, so it gets the
+        drift's share too, ∫ U (E[δf zᵀ] + E[z δfᵀ]) Uᵀ dt, where z = x − m."""
+        (d, count), size, free = step.mean.shape, len(step.end.mean), self._sde.structure.unknown
+        mean = step.mean.new_zeros(size, self._all, count)
+        covariance = mean.new_zeros(size * (size + 1) // 2, self._all, count)
+        for share, weight in self._rule(step):
+            transfer, time = step.transfer(share), weight * step.duration
+            root = clipped_cholesky(_covariance_at(step, share) * step.followed)
+            arms = self._with_inputs(cubature_points(step.midway(share), root), step, share)
+            carried = product(transfer, root) * (time / (2 * d**0.5))
+            spreads, transfer = congruence(transfer[:, free]).mul_(time), transfer[:, free]
+            for kind, place, span, values in self._rows(arms.flatten(1)[..., None]):
+                values = values.unflatten(1, (2, d, count))
+                average = values.mean((1, 2))
+                if kind:
+                    covariance[:, span].addcmul_(spreads[:, place, None], average)
+                    continue
+                mean[:, span].addcmul_((transfer[:, place] * time)[:, None], average)
+                half, slopes = transfer[:, None, place, None] * carried, values[:, 0] - values[:, 1]
+                factors = lower_triangle(half + half.transpose(0, 1))
+                covariance[:, span] += product(factors, slopes.transpose(0, 1))
+        return mean, covariance
+
+    def _rule(self, step: Step) -> Iterator[tuple[float, float]]:
+        """Gauss's nodes, as shares of the interval, and their weights."""
+        flow = self._filter.discretisation
+        nodes = 1 + (flow.rotation > 0.4 or step.exposure is not None) + (flow.rate > 2)
+        return zip(*(v.tolist() for v in _rule(f"gauss{nodes}")), strict=True)
+
+    def _rows(self, points: Tensor) -> list[Row]:
+        """The responses, averaged over the last axis of the points, (variables, n, arms)."""
+        d, arms = len(self._sde.structure.unknown), points.shape[2]
+        blocks = self._sde.jacobian(points, points.new_ones(arms) / arms, "both")
+        return [
+            Row(int(row >= d), row if row < d else row - d, span, values)
+            for block, span in zip(blocks, self._spans, strict=True)
+            for row, values in enumerate(block.values.permute(1, 2, 0), block.rows.start)
+        ]
+
     def _nodes(self, step: Step, left: Tensor | None) -> Iterator[tuple[Pair, list[Row]]]:
         """At each node of Gauss's rule: what f and G there add to the end's mean and covariance,
         and each coefficient's response to the parameters."""
-        free, flow = self._sde.structure.unknown, self._filter.discretisation
-        nodes = 1 + (flow.rotation > 0.4 or step.exposure is not None) + (flow.rate > 2)
-        for share, weight in zip(*(v.tolist() for v in _rule(f"gauss{nodes}")), strict=True):
-            transfer = step.transfer(share)[:, free]
+        for share, weight in self._rule(step):
+            transfer = step.transfer(share)[:, self._sde.structure.unknown]
             transfer = transfer if left is None else product(left, transfer)
-            time, points = weight * step.duration, self._points(step, share)
-            weights = points.new_ones(points.shape[1]) / points.shape[1]
-            blocks = self._sde.jacobian(points.mT, weights, "both")
-            rows = [
-                Row(
-                    int(row >= len(free)), row if row < len(free) else row - len(free), span, values
-                )
-                for block, span in zip(blocks, self._spans, strict=True)
-                for row, values in enumerate(block.values.permute(1, 2, 0), block.rows.start)
-            ]
+            time, rows = weight * step.duration, self._rows(self._points(step, share).mT)
             yield (transfer * time, congruence(transfer).mul_(time)), rows
 
     def _points(self, step: Step, share: float) -> Tensor:
         """Points, (variables, arms, n), that stand for the paths at this share of the interval."""
-        d, middle, inputs = len(step.mean), step.midway(share), step.inputs
+        d, middle = len(step.mean), step.midway(share)
         points = middle[:, None]
         if self._filter.discretisation.wide:
             covariance = step.covariance.lerp(step.end.covariance[:d, :d], share)
             points = cubature_points(middle, clipped_cholesky(covariance * step.followed))
-        if self._sde.structure.timed:
-            inputs = torch.cat([inputs[:-1], inputs[-1:] + share * step.duration])
+        return self._with_inputs(points, step, share)
+
+    def _with_inputs(self, points: Tensor, step: Step, share: float) -> Tensor:
+        inputs = advanced(step.inputs, share * step.duration, self._sde.structure.timed)
         return torch.cat([points, inputs[:, None].expand(-1, points.shape[1], -1)])
+
+
+def _covariance_at(step: Step, share: float) -> Tensor:
+    """About the states' covariance at this share of the interval: what the flow makes of the first
+    one, and that share of what the noise adds."""
+    d = len(step.mean)
+
+    def carried(flow: Tensor) -> Tensor:
+        return product(product(flow[:d], step.covariance), flow[:d].transpose(0, 1))
+
+    added = step.end.covariance[:d, :d] - carried(step.transfer(0))
+    return carried(step.transfer(1 - share)) + share * added
 
 
 def _spread(matrix: Tensor, variances: Tensor) -> Tensor:

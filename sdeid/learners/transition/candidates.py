@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -32,7 +33,12 @@ class Specification:
 
     structure: Structure  # of what was recorded
     observation: ObservationModel
-    order: int = 1
+    inertial: tuple[str, ...] = ()  # the states that have a velocity
+    hidden: tuple[str, ...] = ()  # for each other hidden state, the state that it drives
+
+    @property
+    def order(self) -> int:
+        return 2 if self.inertial else 1
 
 
 class Proposal(NamedTuple):
@@ -93,7 +99,7 @@ def varying_noise(fit: Fit, now: Specification) -> Iterator[Proposal]:
 
 def motion_blur(fit: Fit, now: Specification) -> Iterator[Proposal]:
     """It makes successive innovations correlate positively."""
-    if now.observation.get(MotionBlur) or now.order == 2:
+    if now.observation.get(MotionBlur) or now.inertial or now.hidden:
         return
     size, z = fit.innovations.lag_one_correlation()
     gains = (z * (BLUR[0] / size).clamp_max(1)).square() / 2
@@ -115,27 +121,33 @@ def motion_blur(fit: Fit, now: Specification) -> Iterator[Proposal]:
 
 
 def inertia(fit: Fit, now: Specification, with_noise: bool) -> Iterator[Proposal]:
-    """Its innovations correlate by more than blur's can. Every state must show that, since the
-    model would give each a velocity."""
-    if now.order == 2:
-        return
+    """Its innovations correlate by more than blur's can."""
     correlations = [fit.innovations.autocorrelation(lag) for lag in (1, 2)]
     shown = [
         (size > limit + BEYOND_BLUR) & (z.square() > 4 * PART)
         for (size, z), limit in zip(correlations, BLUR, strict=True)
     ]
-    if not (torch.logical_or(*shown) & fit.innovations.noisy()).all():
+    states, shown = now.structure.states, torch.logical_or(*shown) & fit.innovations.noisy()
+    shown &= shown.new_tensor([name not in now.inertial for name in states])
+    if now.hidden or not shown.any():
         return
-    observation, guess = now.observation, noise_on_positions(fit.tracks)
-    if (blur := observation.get(MotionBlur)) and blur.longest:
-        observation = observation.without(MotionBlur)
+    moving = shown | shown.new_tensor([name in now.inertial for name in states])
+    observation, guess = sharp(now.observation), noise_on_positions(fit.tracks) * moving
     if with_noise and (guess.any() or observation.get(MeasurementNoise)):
         noise = MeasurementNoise(tuple(guess.tolist()), tuple(range(len(guess))))
         observation = observation.with_part(noise)
-    largest = torch.stack([size for size, _ in correlations]).amax(0)
+    largest = torch.stack([size for size, _ in correlations]).amax(0)[shown]
     # A wrong drift makes innovations correlate too, so one that explains half of them goes first.
     promise = float(largest.square().clamp_max(0.5).sum()) * fit.point.count / 2
-    yield Proposal("inertia", promise, replace(now, observation=observation, order=2))
+    inertial = tuple(compress(states, moving.tolist()))
+    name = "inertia" if moving.all() else f"inertia in {', '.join(inertial)}"
+    yield Proposal(name, promise, replace(now, observation=observation, inertial=inertial))
+
+
+def sharp(observation: ObservationModel) -> ObservationModel:
+    """Without a blur that was fitted. It may have stood in for a state that was not recorded."""
+    blur = observation.get(MotionBlur)
+    return observation.without(MotionBlur) if blur and blur.longest else observation
 
 
 def with_fewer_errors(fit: Fit) -> Iterator[tuple[str, float, ObservationModel]]:

@@ -18,7 +18,8 @@ def data_box(tracks: Tracks, structure: Structure) -> Tensor:
     """The box around the data, with any hidden velocities, and one turn of each angle."""
     ranges = [tracks.states]
     if structure.known:
-        ranges.append(tracks.changes() / tracks.steps.clamp_min(tracks.usual_step))
+        velocities = tracks.changes() / tracks.steps.clamp_min(tracks.usual_step)
+        ranges.append(velocities[structure.positions])
     ranges.append(tracks.inputs)
     if structure.timed:
         ranges.append(tracks.origin + torch.stack(tracks.times.aminmax())[None])
@@ -34,13 +35,15 @@ def initial_guess(
     """No drift, and a constant G that explains what the observation errors leave of the changes."""
     step = tracks.usual_step
     short = tracks.steps.clamp_min(step)  # the changes are scaled to the usual step
-    if structure.known:  # a second difference has the variance ⅔ G h³ + 6 R
-        size, share, time = _second_differences(tracks).square().nanmean(1), 6, 2 / 3 * step**3
-    else:  # and a first one G h + 2 R
-        size, share, time = (tracks.changes().square() * step / short).nanmean(1), 2, step
+    size = (tracks.changes().square() * step / short).nanmean(1)
     sde = assemble(structure, box, sparse.drift(structure, box), sparse.noise(structure, box))
     errors = observation.variance(size[:, None])[:, 0]
-    entries = lower_triangle(((size - share * errors).maximum(size / 5) / time).diag())
+    variances = (size - 2 * errors).maximum(size / 5) / step  # a change has the variance G h + 2 R
+    if structure.known:  # and a position's second difference ⅔ G h³ + 6 R
+        bends = _second_differences(tracks).square().nanmean(1)
+        driven = (bends - 6 * errors).maximum(bends / 5) / (2 / 3 * step**3)
+        variances = torch.cat([variances, driven[structure.positions]])[structure.unknown]
+    entries = lower_triangle(variances.diag())
     for function, entry in zip(sde.noise_functions, entries, strict=False):
         function.theta[0] = entry
     if not sde.noise_functions:

@@ -134,6 +134,8 @@ class QuasiLikelihood(Objective):
             if integral < 0:  # it counts double where the likelihood was falling already
                 self._conflicts += 1 if current is self.best else 2
             return math.inf
+        # A hidden state's noise enters far from linearly, and the rule then misses real gains.
+        slack = 0 if point.model.sde.structure.hidden else slack
         return self._local.loss + min(integral, (point.loss - current.loss + slack) / dispersion)
 
     def gradient(self, theta: Tensor) -> Tensor:

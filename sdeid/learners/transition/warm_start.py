@@ -11,6 +11,7 @@ from sdeid.learners.penalised import solve
 from sdeid.learners.regression import Regression
 from sdeid.learners.transition.constants import with_constants
 from sdeid.learners.transition.energies import projected, with_energies
+from sdeid.learners.transition.gauge import matched
 from sdeid.models.build import assemble, basis_box, bounding_box, build_model
 from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE, Part
@@ -59,6 +60,8 @@ class WarmStart:
     def _symbolic(self, family: Sparse | Formulas) -> FittedSDE:
         """What is not the user's own formula is the source's; or, for Hamiltonians, terms."""
         structure, base = self.structure, self.source
+        if structure.hidden and isinstance(family, Formulas):
+            return matched(base, family, self.cells.centres, self.generator)
         if structure != structure.plain:
             sparse = family if isinstance(family, Sparse) else Sparse()
             parts = sparse.drift(structure, self._box), sparse.noise(structure, self._box)

@@ -1,0 +1,61 @@
+"""The linear SDE that is nearest to a model over some points, and what follows from it exactly."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sdeid.models.fitted import FittedSDE
+from sdeid.sde.matrices import outer
+
+FORGOTTEN = 1e-4  # the share of an innovation's variance that may stem from the filter's start
+LONGEST_MEMORY = 200  # rows
+
+
+class Linearisation(NamedTuple):
+    """dx = (b + A (x − x̄)) dt + g dW, with the means of f, of its slopes and of G."""
+
+    drift: Tensor  # b
+    jacobian: Tensor  # A
+    covariance: Tensor  # G
+
+    @classmethod
+    def of(cls, sde: FittedSDE, points: Tensor, reach: Tensor) -> Linearisation:
+        """The points are (variables, n). Slopes are taken over ± `reach` in each state."""
+        f, g = sde.coefficients(points)
+        shifts = torch.eye(len(points), len(reach)).to(points)[..., None] * reach[:, None]
+        ahead, behind = (sde.ito_drift(points[:, None] + sign * shifts) for sign in (1, -1))
+        return cls(f.mean(1), (ahead - behind).mean(2) / (2 * reach), outer(g).mean(2))
+
+    def stationary(self, duration: float) -> Tensor:
+        """The P with A P + P Aᵀ + G = 0. A is first damped, if it would not settle in this time."""
+        one = torch.eye(len(self.drift)).to(self.drift)
+        growth = float(torch.linalg.eigvals(self.jacobian.cpu()).real.max())
+        a = (self.jacobian - max(0.0, growth + 0.1 / duration) * one).contiguous()
+        lyapunov = torch.kron(a, one) + torch.kron(one, a)
+        return torch.linalg.solve(lyapunov, -self.covariance.flatten()).view_as(a)
+
+    def transition(self, step: float) -> tuple[Tensor, Tensor]:
+        """The flow over a step, and the covariance that the noise adds (Van Loan 1978)."""
+        a, d = self.jacobian, len(self.drift)
+        blocks = torch.block_diag(-a, a.T)
+        blocks[:d, d:] = self.covariance
+        whole = torch.linalg.matrix_exp(step * blocks)
+        return whole[d:, d:].T, whole[d:, d:].T @ whole[:d, d:]
+
+    def memory(self, start: Tensor, errors: Tensor, step: float) -> int:
+        """The rows after which Kalman's filter has forgotten a first guess of this covariance. The
+        first states are recorded, with these variances of error."""
+        (flow, added), seen = self.transition(step), len(errors)
+        covariance, inherited = start, start
+        for rows in range(LONGEST_MEMORY):
+            innovation = covariance[:seen, :seen] + errors.diag()
+            if not (inherited.diagonal()[:seen] > FORGOTTEN * innovation.diagonal()).any():
+                return rows
+            gain = flow @ torch.linalg.solve_ex(innovation, covariance[:seen])[0].T
+            kept = torch.cat([flow[:, :seen] - gain, flow[:, seen:]], dim=1)
+            covariance = kept @ covariance @ kept.T + gain * errors @ gain.T + added
+            inherited = kept @ inherited @ kept.T
+        return LONGEST_MEMORY
