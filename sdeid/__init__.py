@@ -33,7 +33,7 @@ def fit(
     metres: bool = False,
     learner: str | Method | None = None,
     model: str | Module | None = None,
-    order: int | None = None,
+    order: int | list[int] | None = None,
     exposure: float | None = None,
     measurement_noise: float | list[float] | None = None,
     resolution: float | list[float] | bool | str | None = None,

@@ -81,7 +81,7 @@ def remarks(model: FittedSDE) -> list[str]:
     """What the data leave open."""
     functions, notes = list(labelled(model)), []
     for function, (label, *_) in functions[: len(model.drift_functions)]:
-        if isinstance(function, Terms) and not function.library:
+        if isinstance(function, Terms) and not function.whole().library:
             notes.append(f"The data cannot tell {label} from zero.")
     if open_names := [_named(c, model) for c in constants(model) if not c.determined]:
         notes.append(f"The data do not determine {', '.join(open_names)}: zero fits too.")
@@ -196,4 +196,4 @@ def _texts(function: Function, digits: int) -> list[Any]:
         is_sum = formulas.read(term, function.variables).is_Add or term[0] == "-"
         factor = "" if term == "1" else f"*({term})" if is_sum else f"*{term}"
         terms.append(f"{value:.{digits}g}{factor}")
-    return [" + ".join(terms).replace("+ -", "- ") or "0"]
+    return [" + ".join([*terms, *function.fixed]).replace("+ -", "- ") or "0"]

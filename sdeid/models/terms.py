@@ -24,6 +24,7 @@ class Terms(Function):
 
     variables: tuple[str, ...]
     library: tuple[str, ...]
+    fixed: tuple[str, ...] = ()  # further terms, whose coefficients are 1
 
     linear = True
     symbolic = True
@@ -33,8 +34,14 @@ class Terms(Function):
         return max(1, len(self.library))
 
     def expressions(self) -> list[sympy.Expr]:
-        terms = (formulas.read(term, self.variables) for term in self.library)
-        return [sympy.Add(*(c * term for c, term in zip(self.theta.tolist(), terms, strict=True)))]
+        whole = self.whole()
+        terms = (formulas.read(term, self.variables) for term in whole.library)
+        return [sympy.Add(*(c * term for c, term in zip(whole.theta.tolist(), terms, strict=True)))]
+
+    def whole(self) -> Self:
+        """With the fixed terms among the others."""
+        theta = torch.cat([self.theta, self.theta.new_ones(len(self.fixed))])
+        return replace(self, library=self.library + self.fixed, theta=theta, fixed=())
 
     def pruned(self) -> Self:
         """Without the candidates."""
@@ -49,7 +56,7 @@ class Terms(Function):
 
     @staticmethod
     def together(requests: Sequence[tuple[Terms, Orders]]) -> Callable[[Tensor], Sequence[Tensor]]:
-        used = [(function.pruned(), orders) for function, orders in requests]
+        used = [(function.whole().pruned(), orders) for function, orders in requests]
         blocks = [
             torch.block_diag(*[f.theta[None]] * sum(f.states**k for k in orders))
             for f, orders in used

@@ -82,10 +82,8 @@ class Result(SDE):
 
     @property
     def recorded(self) -> Structure:
-        """The model's structure, without the velocities that it added."""
-        structure = self.model.structure
-        hidden = self.estimate and self.estimate.order == 2
-        return replace(structure, states=tuple(structure.known)) if hidden else structure
+        """The model's structure, without the velocities and hidden states that it added."""
+        return self.model.structure.without_hidden((self.estimate or Estimate()).order == 2)
 
     def smooth(self, data: Any, dt: float | str | None = None, **reading: Any) -> DataFrame:
         """Every state at each row of the data, given all the rows of its track, with `<state>_sd`.

@@ -13,6 +13,7 @@ from sdeid.models.mlp import Network
 from sdeid.models.module import ModuleFunction
 from sdeid.models.stepped import Stepped
 from sdeid.models.terms import Terms
+from sdeid.result import unrecorded
 from sdeid.statespace.observation import (
     Clipping,
     MeasurementNoise,
@@ -43,16 +44,12 @@ def remarks(model: FittedSDE, estimate: Estimate) -> list[str]:
         notes.append(
             "The drift turns outward just beyond the data, so simulated paths can explode."
         )
-    return notes
+    return notes + unrecorded.readings(model, estimate.order == 2)
 
 
 def parts(model: FittedSDE, estimate: Estimate) -> list[str]:
-    lines, structure, found = [], model.structure, estimate_metrics(model, estimate)
-    if estimate.order == 2:
-        lines.append(
-            "The model has inertia, so it is of second order: the positions, and then their "
-            "velocities. order=1 fits the positions alone."
-        )
+    structure, found = model.structure, estimate_metrics(model, estimate)
+    lines = unrecorded.sentences(model, estimate.order == 2)
     if any(noise := found["measurement_noise"]):
         values = ", ".join(map(_measured, noise, found["measurement_noise_error"]))
         lines.append(f"Measurement noise, as a standard deviation: {values}. It is not part of G.")
@@ -91,7 +88,7 @@ def equation_metrics(model: FittedSDE) -> dict[str, Any]:
 def estimate_metrics(model: FittedSDE, estimate: Estimate) -> dict[str, Any]:
     structure, observation = model.structure, estimate.observation
     errors = {type(part): estimate.observation_errors[span] for part, span in observation.spans()}
-    recorded = structure.dimension // estimate.order
+    recorded = structure.without_hidden(estimate.order == 2).dimension
     noise = observation.get(MeasurementNoise) or MeasurementNoise((0.0,) * recorded)
     deviations = [math.sqrt(variance) for variance in noise.variances]
     noise_errors = dict(zip(noise.fitted, errors.get(MeasurementNoise, ()), strict=True))
@@ -99,6 +96,7 @@ def estimate_metrics(model: FittedSDE, estimate: Estimate) -> dict[str, Any]:
     limits = zip(structure.states, zip(clipping.lows, clipping.highs, strict=True), strict=False)
     return {
         "order": estimate.order,
+        **unrecorded.metrics(model, estimate.order == 2),
         "measurement_noise": deviations,
         "measurement_noise_error": [
             noise_errors.get(j, 0.0) / (2 * s) if s else 0.0 for j, s in enumerate(deviations)

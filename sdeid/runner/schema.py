@@ -58,7 +58,7 @@ class Config:
     forces: bool
     potential: bool
     noises: int | None
-    order: int | None
+    order: Any
     exposure: float | None
     measurement_noise: Any
     resolution: Any

@@ -266,7 +266,7 @@ class Filter:
         gain = (1 - noise / variance[seen]).clamp_min(0.1) * values.isfinite()
         mean[seen] += gain * (values - mean[seen]).nan_to_num()
         variance[seen] *= 1 - gain
-        return mean, identity(d, values) * variance
+        return self.marginals.joint(mean, variance)
 
     def _inputs(self, rows: Tensor) -> Tensor:
         return self.tracks.points(rows, self.model.sde.structure.timed)[len(self.tracks.states) :]
@@ -276,7 +276,7 @@ class Filter:
         if not followed.all():
             d, marginals = len(self.marginals.mean), self.marginals
             states = torch.arange(len(end.mean), device=followed.device) % d
-            covariance = marginals.variance.diag()[states][:, states]
+            covariance = marginals.covariance[states][:, states]
             zero = covariance.new_zeros(())
             others = marginals.mean[states, None], covariance[..., None], zero, zero
             end = Carried(*(a.where(followed, b) for a, b in zip(end, others, strict=True)))

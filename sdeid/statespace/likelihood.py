@@ -97,6 +97,7 @@ class Likelihood:
             lead = 2 + math.ceil(
                 4 / (min(gain, CENSORED_GAIN) if model.observation.censors else gain)
             )
+            lead = max(lead, marginals.memory)
         return cls(tracks, marginals, lead, _windows(tracks, lead))
 
     @property
@@ -220,4 +221,6 @@ def _windows(tracks: Tracks, lead: int) -> Windows:
     if not lead:
         return Windows.of(tracks, 1, 1)
     # With few rows, short windows save more steps in sequence than their overlap costs.
-    return Windows.of(tracks, min(3 * lead, max(4, tracks.observations // 1000)), lead)
+    return Windows.of(
+        tracks, min(3 * lead, max(4, math.isqrt(lead * tracks.observations // 500))), lead
+    )

@@ -90,11 +90,14 @@ class Summer:
         return self.wanted == "information" or (self.wanted == "score" and not exact)
 
     def _add(self, sums: Sums, residuals: Pair, responses: Pair) -> None:
-        drift = sum(len(f.theta) for f in self.filter.model.sde.drift_functions)
         rows = 0 if self.weights is None else len(sums.score_covariance)
         scores = sums.gradient.new_zeros(rows, residuals[0].shape[1])
         for kind, (residual, response) in enumerate(zip(residuals, responses, strict=True)):
-            span = slice(kind * drift, kind * drift + response.shape[1])
+            span = (
+                slice(-response.shape[1], None)
+                if kind and response.shape[1]
+                else slice(response.shape[1])
+            )
             for values, slopes in zip(residual, response, strict=True):
                 sums.gradient[kind, span].addmv_(slopes, values, alpha=-1)
                 sums.information[kind, span, span].addmm_(slopes, slopes.T)

@@ -38,13 +38,15 @@ def support(tracks: Tracks, rows: Tensor, model: StateSpaceModel) -> Tensor:
         steps = tracks.times[later] - tracks.times[rows]
         steps = steps.where(~tracks.first[later] & (steps > 0), math.nan)
         velocities = (tracks.states[:, later] - states) / steps.maximum(steps.nanmedian())
-        states = torch.cat([states, velocities.nan_to_num(0, 0, 0)])
-        noise = torch.cat([noise, 2**0.5 * noise / steps.nanmedian()])
+        states = torch.cat([states, velocities[structure.positions].nan_to_num(0, 0, 0)])
+        noise = torch.cat([noise, 2**0.5 * noise[structure.positions] / steps.nanmedian()])
     middle, (low, high) = states.median(1, keepdim=True).values, states.aminmax(dim=1, keepdim=True)
     states = states.clamp(
         (low + SURE * noise).minimum(middle), (high - SURE * noise).maximum(middle)
     )
-    return torch.cat([states, tracks.points(rows, structure.timed)[len(tracks.states) :]])
+    centres = model.sde.box.to(states).mean(0)[len(states) : structure.dimension]
+    hidden = centres[:, None].expand(-1, len(rows))
+    return torch.cat([states, hidden, tracks.points(rows, structure.timed)[len(tracks.states) :]])
 
 
 def variance_rows(model: StateSpaceModel, points: Tensor) -> Tensor:

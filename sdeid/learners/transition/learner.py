@@ -13,6 +13,7 @@ from sdeid.learners.estimate import Estimate
 from sdeid.learners.transition import candidates, cycles, intervals, terms
 from sdeid.learners.transition.candidates import Proposer, Specification
 from sdeid.learners.transition.fit import Fitter
+from sdeid.learners.transition.hidden import MOST_STATES, Unrecorded
 from sdeid.learners.transition.search import Choice, Search
 from sdeid.learners.transition.stated import AUTO, stated_observation
 from sdeid.models.fitted import FittedSDE
@@ -40,7 +41,7 @@ class Transition(Method):
     """
 
     # Each of these is looked for in the data unless it is given. 0 or false rules it out.
-    order: int | None = None  # 2 if velocities were not recorded
+    order: Any = None  # 2 if velocities were not recorded; or one for each state
     exposure: float | None = None
     measurement_noise: Any = None  # its deviation, or one for each state
     resolution: Any = None  # the grain that values were rounded to, or one for each state
@@ -58,8 +59,14 @@ class Transition(Method):
     integrator = "rk4_levy"  # it reads how a noise-free state follows a noisy one within a step
 
     def __post_init__(self) -> None:
-        if self.order not in (None, 1, 2):
+        orders = self.order if isinstance(self.order, list | tuple) else [self.order]
+        if self.order is not None and not all(order in (1, 2) for order in orders):
             raise SdeidError(f"order is {self.order}. Set it to 1, or to 2 for positions alone.")
+        if self.hidden not in (*AUTO, *range(MOST_STATES)):
+            raise SdeidError(
+                f"hidden is {self.hidden}. Set it to auto, or to the number of states that were "
+                f"not recorded, up to {MOST_STATES - 1}."
+            )
         if self.exposure is not None and not (is_number(self.exposure) and self.exposure >= 0):
             raise SdeidError(f"exposure is {self.exposure}. Set it to a time, or to 0 for no blur.")
         if self.trend not in (*AUTO, True, False):
@@ -97,30 +104,52 @@ class Transition(Method):
         if not final and isinstance(families[0], Sparse):
             # Terms chosen from few starts would claim to know the rest of the domain.
             training = replace(training, families=families[1:2] or families)
-        if self.order == 2 and (structure != structure.plain or simulated):
+        inertial = self._inertial(structure)
+        if inertial and (structure != structure.plain or simulated):
             raise SdeidError(
                 "order=2 is for a file of positions, with no hamiltonian or potential."
             )
-        own_states = structure != structure.plain or simulated or isinstance(families[0], Formulas)
+        unrecorded = self._unrecorded(structure == structure.plain and not simulated, training)
         assert isinstance(training.optimizer, LevenbergMarquardt)
         fitter = Fitter(tracks, training.optimizer, lambda point: training.report(_progress(point)))
         sensor = (False, False) if simulated else (self.resolution, self.clipping)
         observation = stated_observation(tracks, self.measurement_noise, self.exposure, *sensor)
-        given = Specification(structure, observation, self.order or 1)
-        search = Search(fitter, given, training, self._proposers(structure, training, own_states))
+        given = Specification(structure, observation, inertial)
+        proposers = self._proposers(structure, training, unrecorded)
+        search = Search(fitter, given, training, proposers, unrecorded)
         return _finished(search.run(), structure, tuple(search.selector.trials))
 
-    def _proposers(self, given: Structure, training: Training, own_states: bool) -> list[Proposer]:
+    def _inertial(self, structure: Structure) -> tuple[str, ...]:
+        states = structure.states
+        orders = self.order if isinstance(self.order, list | tuple) else [self.order] * len(states)
+        if len(orders) != len(states):
+            raise SdeidError(f"order is {self.order}. Give one for each of {', '.join(states)}.")
+        return tuple(name for name, order in zip(states, orders, strict=True) if order == 2)
+
+    def _unrecorded(self, plain_file: bool, training: Training) -> Unrecorded:
+        """A hidden state needs terms or formulas, since a free function could not fix its units."""
+        family, with_noise = training.families[0], self.measurement_noise is None
+        if self.hidden in AUTO:
+            inertia = plain_file and self.order is None and not isinstance(family, Formulas)
+            most = MOST_STATES if plain_file and isinstance(family, Sparse) else 0
+            return Unrecorded(inertia, 0, most, with_noise)
+        if self.hidden and not (plain_file and isinstance(family, Sparse | Formulas)):
+            raise SdeidError(
+                f"hidden={self.hidden} is for a fit to a file, with model=auto, sparse or formula, "
+                "and no hamiltonian or potential. Leave it out."
+            )
+        return Unrecorded(False, int(self.hidden), int(self.hidden), with_noise)
+
+    def _proposers(
+        self, given: Structure, training: Training, unrecorded: Proposer
+    ) -> list[Proposer]:
         open_noise = self.measurement_noise is None
         in_time = given.timed or "time" in training.undeclared
         offered: list[tuple[bool, Proposer]] = [
             (open_noise, candidates.measurement_noise),
             (open_noise, candidates.varying_noise),
             (self.exposure is None, candidates.motion_blur),
-            (
-                self.order is None and not own_states,
-                functools.partial(candidates.inertia, with_noise=open_noise),
-            ),
+            (True, unrecorded),
             (in_time and self.trend in AUTO, cycles.trend),
             (in_time and self.period in AUTO, cycles.forcing),
             (

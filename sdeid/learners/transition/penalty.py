@@ -92,6 +92,8 @@ def parameter_penalties(model: StateSpaceModel, point: Evaluation) -> Tensor:
                 elif _is_reversion(function, information, owners[row]):
                     own[function.theta != 0] = UNIT_ROOT / 2
             own[_partners(function)] = PARTNER
+            if row < len(states) and states[row] in structure.hidden:
+                own[0] = 0  # a hidden state's own rate comes with it
         elif not function.symbolic:
             own *= 2 / len(own)
         row += len(function.scale)
@@ -110,7 +112,7 @@ def total_penalty(model: StateSpaceModel, point: Evaluation, prior: Shrinkage) -
     informations = point.informations.diagonal(dim1=1, dim2=2) + 1e-300
     dispersions = informations.sum(0) / (1 / point.dispersions @ informations)
     parts = structure.timed * structure.trend + len(structure.forcing) + len(structure.angles)
-    return float(shares @ dispersions) + PART * parts
+    return float(shares @ dispersions) + PART * (parts + len(structure.hidden))
 
 
 def linear_term(terms: Terms, state: str) -> int | None:

@@ -12,6 +12,7 @@ import torch
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError
 from sdeid.learners.base import Training
+from sdeid.learners.transition import hidden
 from sdeid.learners.transition.candidates import (
     Proposal,
     Proposer,
@@ -70,6 +71,7 @@ class Search:
     given: Specification
     training: Training  # its second family, if any, steps in where no short formula fits
     proposers: list[Proposer]
+    unrecorded: hidden.Unrecorded
     selector: Selector = field(default_factory=Selector)
 
     def run(self) -> Choice:
@@ -79,6 +81,8 @@ class Search:
 
     def _chosen(self) -> Choice:
         choice = self.selector.select(self._pilot(self.given, self._sample), self._parts)
+        while more := self.unrecorded.required(choice.fit, choice.specification):
+            choice = self.selector.select(self._pilot(more, self._sample), self._parts)
         if self._pilot_will_do:
             return self._on_all_rows(choice)
         final = self._requested(choice)
@@ -108,8 +112,9 @@ class Search:
         return isinstance(first, Sparse) and self.given.structure == self.given.structure.plain
 
     def _pilot(self, specification: Specification, tracks: Tracks) -> Choice:
-        structure = specification.structure
-        structure = structure.with_velocities() if specification.order == 2 else structure
+        if specification.hidden:
+            return _extended(self._pilot(replace(specification, hidden=()), tracks), specification)
+        structure = specification.structure.with_velocities(specification.inertial)
         box, fields = data_box(self.fitter.tracks, structure), structure.plain
         sparse = self.training.families[0] if self._pilot_will_do else Sparse()
         model = initial_guess(self._sample, fields, box, sparse, specification.observation)
@@ -161,6 +166,8 @@ class Search:
                 return _restarted(
                     replace(choice, given=new), replace(fit.model, observation=new.observation)
                 )
+            if symbolic and hidden.extends(new, choice.given):
+                return _extended(choice, new)
             trial = self._pilot(new, fit.tracks)
             if symbolic:
                 return trial
@@ -182,7 +189,7 @@ class Search:
     def _forms(self, choice: Choice, flexible: Any) -> Iterator[Candidate[Choice]]:
         """The flexible family, for a drift or a G that no short formula seems to fit."""
         fit, sde = choice.fit, choice.fit.model.pruned().sde
-        if not flexible or fit.point.strayed > HOPELESS:
+        if not flexible or sde.structure.hidden or fit.point.strayed > HOPELESS:
             return
         parts: tuple[Part, ...] = ("drift", "noise")
         for part, test in zip(parts, fit.residuals.lack_of_fit(), strict=True):
@@ -222,6 +229,10 @@ def _settled(fit: Fit, specification: Specification, earlier: tuple[Trial, ...] 
 
 def _restarted(choice: Choice, model: StateSpaceModel) -> Choice:
     return _settled(choice.fit.restarted(model).solved(), choice.given, choice.trials)
+
+
+def _extended(choice: Choice, specification: Specification) -> Choice:
+    return _settled(hidden.extended(choice.fit, specification), specification)
 
 
 def _moved(choice: Choice, tracks: Tracks) -> Choice:
