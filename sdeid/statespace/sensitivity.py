@@ -2,7 +2,8 @@
 
 These responses only weigh the residuals, and are known before each residual is. So their errors
 cost a little efficiency and add no bias. They leave out how f changes a covariance, and how G
-changes a mean, which keeps the drift right even where G is modelled wrongly.
+changes a mean, which keeps the drift right even where G is modelled wrongly. Where states are
+hidden, their covariance sets the filter's gain, and how f changes it is kept.
 """
 
 import functools
@@ -36,7 +37,8 @@ class Row(NamedTuple):
 class Sensitivity:
     """Follows one chunk of windows. For each step it gives, whitened, the responses of the
     predicted row's mean, (recorded, parameters from the first, n), and of its covariance's lower
-    triangle, (entries, parameters from the first of the noise, n)."""
+    triangle, (entries, parameters up to the last, n). Those begin at the noise's, or at the first
+    if states are hidden."""
 
     def __init__(self, filter: Filter) -> None:
         self._filter, self._sde = filter, filter.model.sde
@@ -46,13 +48,11 @@ class Sensitivity:
 
     def of(self, step: Step) -> Pair:
         if not self._filter.recursive:
-            responses = self._injected(step, step.whitener)
-            for span, slopes in self._error_slopes(step):
+            responses = self.injected(step, step.whitener)
+            for span, slopes in self.error_slopes(step):
                 responses[1][:, span] += _spread(step.whitener, slopes)
             return responses
-        hidden = len(step.mean) > len(step.seen)
-        mean, covariance = self._injected_unseen(step) if hidden else self._injected(step, None)
-        first = self._all - covariance.shape[1]  # the first parameter that changes a covariance
+        mean, covariance = self.injected(step, None)
         if self._state:
             transfer = step.transfer(0)
             mean += product(transfer, self._state[0])
@@ -61,18 +61,38 @@ class Sensitivity:
         picks, kept = step.update_maps()
         seen = product(step.whitener, picks)
         responses = product(seen, mean), product(congruence(seen), covariance)
-        # A change of the gain moves the estimate in proportion to S⁻¹ v.
+        errors = list(self.error_slopes(step))
+        for span, slopes in errors:
+            self._of_noise(responses[1])[:, span] += _spread(step.whitener, slopes)
         score = product(step.precision, step.innovation * step.robust_weight)
-        observed = symmetric(covariance, len(mean))[step.recorded]
-        mean[:, first:] += (observed * score[:, None, None]).sum(0)
-        mean, covariance = product(kept, mean), product(congruence(kept), covariance)
-        for span, slopes in self._error_slopes(step):
-            own = slice(span.start + self._drift - first, span.stop + self._drift - first)
-            responses[1][:, own] += _spread(step.whitener, slopes)
-            covariance[:, own] += _spread(step.gain, slopes)
-            mean[:, first:][:, own] -= product(step.gain, (slopes * score).transpose(0, 1))
-        self._state = mean, covariance
+        self._state = self.updated(
+            (mean, covariance), step.recorded, kept, step.gain, score, errors
+        )
         return responses
+
+    def updated(
+        self,
+        predicted: Pair,
+        recorded: slice,
+        kept: Tensor,
+        gain: Tensor,
+        score: Tensor,
+        errors: list[tuple[slice, Tensor]],
+    ) -> Pair:
+        """The responses of the estimate after a row, from I − K H, K, S⁻¹ v and `error_slopes`."""
+        mean, covariance = predicted
+        # A change of the gain moves the estimate in proportion to S⁻¹ v.
+        observed = symmetric(covariance, len(mean))[recorded]
+        mean[:, self._all - covariance.shape[1] :] += (observed * score[:, None, None]).sum(0)
+        mean, covariance = product(kept, mean), product(congruence(kept), covariance)
+        for span, slopes in errors:
+            self._of_noise(covariance)[:, span] += _spread(gain, slopes)
+            mean[:, self._drift :][:, span] -= product(gain, (slopes * score).transpose(0, 1))
+        return mean, covariance
+
+    def _of_noise(self, covariance: Tensor) -> Tensor:
+        """A view of a covariance's responses from the first parameter of the noise on."""
+        return covariance[:, covariance.shape[1] - (self._all - self._drift) :]
 
     def score(self, step: Step, residuals: Pair) -> Tensor:
         """The responses times the residuals, summed: (2, parameters). It is only for exact rows,
@@ -84,7 +104,7 @@ class Sensitivity:
                 total[kind, span].addmv_(values, weights[kind][place])
         return total
 
-    def _error_slopes(self, step: Step) -> Iterator[tuple[slice, Tensor]]:
+    def error_slopes(self, step: Step) -> Iterator[tuple[slice, Tensor]]:
         """Of the observation errors' variances, with their columns in a covariance's responses."""
         for part, span in self._filter.model.observation.spans(self._spans[-1].stop - self._drift):
             predicted = step.end.mean[step.recorded]
@@ -95,8 +115,10 @@ class Sensitivity:
                     slopes = slopes * (observation.variance(predicted) > 0)
                 yield span, slopes
 
-    def _injected(self, step: Step, left: Tensor | None) -> Pair:
+    def injected(self, step: Step, left: Tensor | None) -> Pair:
         """∫ U E[δf] dt and ∫ U E[δG] Uᵀ dt, where U = left · ∂end / ∂state."""
+        if len(step.mean) > len(step.seen):
+            return self._injected_unseen(step)
         size, count = len(step.end.mean if left is None else left), len(step.duration)
         coupled = self._filter.recursive or self._sde.structure.hamiltonian
         mean = step.mean.new_zeros(size, self._all if coupled else self._drift, count)

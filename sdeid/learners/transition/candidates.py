@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import NamedTuple
 
@@ -13,7 +13,9 @@ from sdeid.learners.transition.fit import Fit
 from sdeid.learners.transition.initial import noise_on_positions
 from sdeid.learners.transition.penalty import FURTHER, PART
 from sdeid.optim.levenberg_marquardt import inverse
+from sdeid.sde.latent import Latent
 from sdeid.sde.structure import Structure
+from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.observation import (
     MeasurementNoise,
     MotionBlur,
@@ -35,6 +37,7 @@ class Specification:
     observation: ObservationModel
     inertial: tuple[str, ...] = ()  # the states that have a velocity
     hidden: tuple[str, ...] = ()  # for each other hidden state, the state that it drives
+    latent: Latent = field(default_factory=Latent)
 
     @property
     def order(self) -> int:
@@ -45,6 +48,8 @@ class Proposal(NamedTuple):
     name: str
     promise: float  # the fall of the criterion that the test predicts
     specification: Specification
+    # What else must change in the model at hand, for the new part to start from.
+    start: Callable[[StateSpaceModel], StateSpaceModel] | None = None
 
 
 Proposer = Callable[[Fit, Specification], Iterator[Proposal]]
@@ -123,11 +128,11 @@ def motion_blur(fit: Fit, now: Specification) -> Iterator[Proposal]:
 def inertia(fit: Fit, now: Specification, with_noise: bool) -> Iterator[Proposal]:
     """Its innovations correlate by more than blur's can."""
     correlations = [fit.innovations.autocorrelation(lag) for lag in (1, 2)]
-    shown = [
+    signs = [
         (size > limit + BEYOND_BLUR) & (z.square() > 4 * PART)
         for (size, z), limit in zip(correlations, BLUR, strict=True)
     ]
-    states, shown = now.structure.states, torch.logical_or(*shown) & fit.innovations.noisy()
+    states, shown = now.structure.states, torch.logical_or(*signs) & fit.innovations.noisy()
     shown &= shown.new_tensor([name not in now.inertial for name in states])
     if now.hidden or not shown.any():
         return

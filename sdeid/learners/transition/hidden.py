@@ -71,11 +71,12 @@ class Unrecorded:
             name = "a further hidden state" if now.hidden else "a hidden state"
             yield Proposal(f"{name} in {', '.join(found)}", promise, _with(now, tuple(found)))
 
-    def required(self, fit: Fit, now: Specification) -> Specification | None:
+    def required(self, fit: Fit, now: Specification) -> Proposal | None:
         """With one more hidden state, if more were asked for than the data have called for."""
         if len(now.hidden) >= self.fewest:
             return None
-        return _with(now, (next(iter(memories(fit)), ("",))[0],))
+        strongest = next((state for state, _ in memories(fit)), now.structure.states[0])
+        return Proposal("a hidden state", math.inf, _with(now, (strongest,)))
 
     def _fewer(self, fit: Fit, now: Specification) -> Iterator[Proposal]:
         """Without a hidden state that nothing moves; or with a velocity in place of one, if the
@@ -198,7 +199,7 @@ def _with_state(sde: FittedSDE, driven: str, start: Start) -> FittedSDE:
         factor = start.share ** (pair.count(place) / 2)
         entries[k] = replace(entries[k], theta=factor * entries[k].theta)
     entries += [*[terms([], {})] * len(old.unknown), terms(["1"], {"1": start.hidden_variance})]
-    return assemble(structure, box, tuple(functions), tuple(entries))
+    return replace(assemble(structure, box, tuple(functions), tuple(entries)), latent=sde.latent)
 
 
 def _frozen_constant(drift: Terms) -> Terms:

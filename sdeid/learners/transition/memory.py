@@ -72,14 +72,13 @@ class History:
         name, points = structure.states[j], innovations.origin[:, rows]
         own, sizes = linear_term(library, name), degrees(library, structure)
         others = [
-            k
+            term
             for k, term in enumerate(library.library)
             if k != own
             and term != "1"
             and (library.theta[k] or sizes[k] == 1 or (sizes[k] <= 3 and _holds_only(term, name)))
         ]
-        terms = ("1", name if own is None else library.library[own])
-        terms += tuple(library.library[k] for k in others)
+        terms = ("1", name if own is None else library.library[own], *others)
         features = replace(library, library=terms, theta=points.new_ones(len(terms)))
         one = points.new_ones(1)
         variances = innovations.variances[place, rows]
