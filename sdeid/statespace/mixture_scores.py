@@ -72,7 +72,7 @@ class MixtureScores:
                 responses[0][first.recorded],
                 product(congruence(picks), responses[1]),
             )
-            noise = slice(self._drift, self._drift + covariance.shape[1])
+            noise = slice(mean.shape[1] - covariance.shape[1], mean.shape[1])
             for c in on_mean.nonzero()[:, 0].tolist():
                 for weight, response in zip(slope[:, c] * on_mean[c], mean, strict=True):
                     scores[c, : len(response)].addcmul_(response, weight)

@@ -12,6 +12,7 @@ import torch
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError
 from sdeid.learners.base import Training
+from sdeid.learners.transition import hidden
 from sdeid.learners.transition.candidates import (
     Proposal,
     Proposer,
@@ -75,6 +76,7 @@ class Search:
     training: Training  # its second family, if any, steps in where no short formula fits
     proposers: list[Proposer]
     demands: list[Proposer]  # of the parts that the user asked for, whatever they gain
+    unrecorded: hidden.Unrecorded
     selector: Selector = field(default_factory=Selector)
 
     def run(self) -> Choice:
@@ -88,6 +90,8 @@ class Search:
             proposals = demand(choice.fit, choice.specification)
             choice = self._proposed(choice, max(proposals, key=lambda p: p.promise))
         choice = self.selector.select(choice, self._parts)
+        while more := self.unrecorded.required(choice.fit, choice.specification):
+            choice = self.selector.select(self._proposed(choice, more), self._parts)
         if self._pilot_will_do:
             return self._on_all_rows(choice)
         final = self._requested(choice)
@@ -117,8 +121,9 @@ class Search:
         return isinstance(first, Sparse) and self.given.structure == self.given.structure.plain
 
     def _pilot(self, specification: Specification, tracks: Tracks) -> Choice:
-        structure = specification.structure
-        structure = structure.with_velocities() if specification.order == 2 else structure
+        if specification.hidden:
+            return _extended(self._pilot(replace(specification, hidden=()), tracks), specification)
+        structure = specification.structure.with_velocities(specification.inertial)
         box, fields = data_box(self.fitter.tracks, structure), structure.plain
         sparse = self.training.families[0] if self._pilot_will_do else Sparse()
         model = initial_guess(self._sample, fields, box, sparse, specification.observation)
@@ -178,6 +183,8 @@ class Search:
         needs a new pilot fit, which takes over the hidden chain only once it has its terms."""
         new, old = proposal.specification, choice.fit.model.sde
         symbolic = all(f.symbolic for f in old.functions())
+        if symbolic and not old.latent.chain and hidden.extends(new, choice.specification):
+            return _extended(choice, new)
         parts: dict[str, Any] = {
             "observation": choice.given.observation,
             "latent": choice.given.latent,
@@ -207,7 +214,7 @@ class Search:
     def _forms(self, choice: Choice, flexible: Any) -> Iterator[Candidate[Choice]]:
         """The flexible family, for a drift or a G that no short formula seems to fit."""
         fit, sde = choice.fit, choice.fit.model.pruned().sde
-        if not flexible or fit.point.strayed > HOPELESS:
+        if not flexible or sde.structure.hidden or fit.point.strayed > HOPELESS:
             return
         parts: tuple[Part, ...] = ("drift", "noise")
         for part, test in zip(parts, fit.residuals.lack_of_fit(), strict=True):
@@ -258,6 +265,10 @@ def _settled(fit: Fit, specification: Specification, earlier: tuple[Trial, ...] 
 
 def _restarted(choice: Choice, model: StateSpaceModel) -> Choice:
     return _settled(choice.fit.restarted(model).solved(), choice.given, choice.trials)
+
+
+def _extended(choice: Choice, specification: Specification) -> Choice:
+    return _settled(hidden.extended(choice.fit, specification), specification)
 
 
 def _moved(choice: Choice, tracks: Tracks) -> Choice:
