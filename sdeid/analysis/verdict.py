@@ -18,7 +18,7 @@ from sdeid.models.formula import Formula
 from sdeid.statespace.discretisation import FASTEST
 from sdeid.statespace.filter import OUTLIER
 from sdeid.statespace.innovations import Innovations
-from sdeid.statespace.observation import MotionBlur, VaryingNoise
+from sdeid.statespace.observation import FieldOfView, MotionBlur, VaryingNoise
 from sdeid.statespace.score_tests import Residuals
 
 ALARM = 0.003  # the chance of a false one, for each check
@@ -159,7 +159,8 @@ def _jumps(diagnostics: ResidualDiagnostics, whitened: Tensor, seed: int) -> str
 
 def _lags(diagnostics: ResidualDiagnostics) -> list[Lag]:
     lags, tracks, flow = [], diagnostics.tracks, diagnostics.discretisation
-    steady = not tracks.inputs_vary  # or thinning loses inputs
+    # Thinning would lose inputs, or hide that the rows between stayed in view.
+    steady = not (tracks.inputs_vary or diagnostics.state_space.observation.get(FieldOfView))
     # Over much more than the flow's own time the closure fails, unless the model is linear.
     reach = 3 if flow.closure_error < 1e-4 else 1
     fastest = min(diagnostics.model.structure.forcing, default=math.inf) / tracks.usual_step

@@ -15,8 +15,12 @@ from sdeid.data.shared_motion import without_shared_motion
 from sdeid.data.spikes import without_spikes
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError, require_count, require_positive, unknown
+from sdeid.sde.definition import read_walls
 from sdeid.sde.structure import Structure
+from sdeid.sde.walls import Wall
 from sdeid.validation import typed
+
+MOST_BEHIND = 5.0  # usual steps, by which a row may lie behind a wall that the user states
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Measurements:
     structure: Structure
     labels: dict[str, str]
     notes: list[str]
-    undeclared: tuple[str, ...]  # what is left to the data to show: "time", "angles"
+    undeclared: tuple[str, ...]  # what is left to the data to show: "time", "angles", "walls"
     # The G of a walk that all tracks share, by state: its value, and low and high at 95%.
     shared_motion: dict[str, dict[str, float]] = field(default_factory=dict)
 
@@ -83,6 +87,7 @@ class Measurements:
             structure = replace(structure, inputs=usual, time_unit=recording.time_unit)
             is_open = source.angles is None and source.periodic in (None, "auto")
             undeclared = ("time", "angles") if is_open else ("time",)
+            undeclared += ("walls",) if source.walls in (None, "auto", True) else ()
             for j, name in enumerate(states if is_open else ()):
                 if period := recording.periods.get(name) or wrapping_period(tracks, j):
                     notes.append(f"{name} wraps around, so it is periodic in {period:.7g}.")
@@ -105,6 +110,8 @@ class Measurements:
         tracks, spikes = without_spikes(unwrapped(tracks, periods))
         if spikes:
             notes.append(f"Dropped {spikes:,} row(s) that leap far out and straight back.")
+        if not given:
+            _require_within(tracks, structure)
         data = cls(tracks, structure, labels, notes, undeclared)  # type: ignore[arg-type]
         # A stage displaces positions, whereas a Hamiltonian's paths may share their noise.
         if source.looks_for("shared_motion") and structure.noises and not structure.hamiltonian:
@@ -177,6 +184,27 @@ def _listed(wanted: Any, states: tuple[str, ...], labels: dict[str, str], key: s
     return [names[word] for word in words]
 
 
+def _stated_walls(stated: Any, states: tuple[str, ...], labels: dict[str, str]) -> tuple[Wall, ...]:
+    if stated in (None, "auto", True, False):
+        return ()
+    if not isinstance(stated, dict):
+        raise SdeidError("Give walls as {x: {low: 0, high: 1}}, or set it to auto or false.")
+    names = _listed(list(stated), states, labels, "walls")
+    return read_walls(dict(zip(names, stated.values(), strict=True)), states, {}, "walls")
+
+
+def _require_within(tracks: Tracks, structure: Structure) -> None:
+    """Measurement noise can put a row behind a wall, but not by many steps."""
+    for wall in structure.walls:
+        depths = wall.side * (wall.position - tracks.states[wall.state])
+        step = tracks.changes()[wall.state].square().nanmean().sqrt()
+        if (depths > MOST_BEHIND * step).any():
+            raise SdeidError(
+                f"{structure.states[wall.state]} goes {depths.nan_to_num().max():.3g} behind its "
+                f"wall at {wall.position:g}. Give walls in the data's units, or leave it out."
+            )
+
+
 def declared(source: Source, states: tuple[str, ...], labels: dict[str, str]) -> Structure:
     if source.hamiltonian and len(states) % 2:
         raise SdeidError(
@@ -194,6 +222,7 @@ def declared(source: Source, states: tuple[str, ...], labels: dict[str, str]) ->
     structure = Structure(states, noises, source.hamiltonian, gradient=source.potential)
     if source.forces:  # any dependence on time is then the forces'
         structure = replace(structure, forces=True, autonomous=("hamiltonians",))
+    structure = replace(structure, walls=_stated_walls(source.walls, states, labels))
     if source.periodic in (None, "auto", False):
         return structure
     if not isinstance(source.periodic, dict):

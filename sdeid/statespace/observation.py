@@ -93,6 +93,13 @@ class ModelError(MeasurementNoise):
 
 
 @dataclass(frozen=True)
+class EdgeBlur(MeasurementNoise):
+    """Errors that are too small to show between rows, but smear the values at a boundary."""
+
+    name = "blur at a boundary"
+
+
+@dataclass(frozen=True)
 class VaryingNoise(Observation):
     """Adds Σ c z + Σ c′ (z² − 1) to each state's error variance, where z are the standard scores of
     the states. That covers counting errors and relative ones."""
@@ -162,26 +169,59 @@ class Rounding(Observation):
 
 
 @dataclass(frozen=True)
-class Clipping(Observation):
-    """The sensor reads its limit for every value beyond it."""
+class Limited(Observation):
+    """A kind that has a lowest value, a highest, both or neither, for each recorded state."""
 
     lows: tuple[float | None, ...]
     highs: tuple[float | None, ...]
+
+    def with_limit(self, state: int, limit: float, side: int) -> Self:
+        """`side` is 1 for the lowest value, and −1 for the highest."""
+        lows, highs = list(self.lows), list(self.highs)
+        (lows if side > 0 else highs)[state] = limit
+        return replace(self, lows=tuple(lows), highs=tuple(highs))
+
+    def limits(self) -> list[tuple[int, float, int]]:
+        """Each with its state before it, and its side after."""
+        sides = (1, self.lows), (-1, self.highs)
+        return [(j, x, side) for side, own in sides for j, x in enumerate(own) if x is not None]
+
+    def by_state(self, states: tuple[str, ...]) -> dict[str, tuple[float | None, float | None]]:
+        """The limits of the states that have any."""
+        pairs = zip(states, zip(self.lows, self.highs, strict=True), strict=False)
+        return {name: pair for name, pair in pairs if pair != (None, None)}
+
+    def _range(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        lows = [-math.inf if limit is None else limit for limit in self.lows]
+        highs = [math.inf if limit is None else limit for limit in self.highs]
+        return like.new_tensor(lows)[:, None], like.new_tensor(highs)[:, None]
+
+
+@dataclass(frozen=True)
+class FieldOfView(Limited):
+    """A track ends at the first row at which a state is beyond its limits."""
+
+    name = "exits"
+    hides_state = False
+
+    def shows(self, states: Tensor) -> Tensor:
+        """Whether each of the points, (recorded, n), is in view."""
+        return (states == states.clamp(*self._range(states))).all(0)
+
+
+@dataclass(frozen=True)
+class Clipping(Limited):
+    """The sensor reads its limit for every value beyond it."""
 
     name = "clipping"
     censors = True
 
     def interval(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        least, most = self._limits(low)
+        least, most = self._range(low)
         return low.where(low > least, -math.inf), high.where(high < most, math.inf)
 
     def recorded(self, values: Tensor) -> Tensor:
-        return values.clamp(*self._limits(values))
-
-    def _limits(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        lows = [-math.inf if limit is None else limit for limit in self.lows]
-        highs = [math.inf if limit is None else limit for limit in self.highs]
-        return like.new_tensor(lows)[:, None], like.new_tensor(highs)[:, None]
+        return values.clamp(*self._range(values))
 
 
 @dataclass(frozen=True)
