@@ -39,7 +39,7 @@ class Training:
     seed: int = 0
     report: Callable[[Progress], None] = lambda progress: None
     domain: Tensor | None = None  # where more starts will be observed, if any will
-    undeclared: tuple[str, ...] = ()  # what the structure leaves to the data: "time", "angles"
+    undeclared: tuple[str, ...] = ()  # what is left to the data: "time", "angles", "walls"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -135,7 +135,10 @@ def definition(model: FittedSDE) -> dict[str, Any] | None:
         entry = walls.setdefault(states[wall.state], {"restitution": wall.restitution})
         entry["low" if wall.side > 0 else "high"] = wall.position
         entry |= {} if wall.velocity is None else {"velocity": states[wall.velocity]}
-    keys["domain"] = dict(zip(structure.variables, model.box.T.tolist(), strict=True))
+    box = model.box.clone()
+    for wall in structure.walls:  # measurement noise puts some rows behind it
+        box[:, wall.state] = box[:, wall.state].masked_fill(wall.behind(box.T), wall.position)
+    keys["domain"] = dict(zip(structure.variables, box.T.tolist(), strict=True))
     return {key: value for key, value in keys.items() if value}
 
 

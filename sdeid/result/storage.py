@@ -40,6 +40,8 @@ from sdeid.sde.walls import Wall
 from sdeid.serialising import describe, rebuild
 from sdeid.statespace.observation import (
     Clipping,
+    EdgeBlur,
+    FieldOfView,
     MeasurementNoise,
     ModelError,
     MotionBlur,
@@ -78,6 +80,8 @@ KINDS: dict[str, type] = {
     "row_errors": RowErrors,
     "rounding": Rounding,
     "clipping": Clipping,
+    "field_of_view": FieldOfView,
+    "edge_blur": EdgeBlur,
     "motion_blur": MotionBlur,
     "assessment": Assessment,
     "stable_state": StableState,

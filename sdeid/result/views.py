@@ -13,6 +13,7 @@ from sdeid.models.mlp import Network
 from sdeid.models.module import ModuleFunction
 from sdeid.models.stepped import Stepped
 from sdeid.models.terms import Terms
+from sdeid.result import boundaries
 from sdeid.statespace.observation import (
     Clipping,
     MeasurementNoise,
@@ -76,7 +77,7 @@ def parts(model: FittedSDE, estimate: Estimate) -> list[str]:
     for name in structure.angles:
         turn = f"{structure.periods[name]:.7g}" if name in structure.periods else "2π"
         lines.append(f"The model is periodic in {name}, with a period of {turn}.")
-    return lines
+    return lines + boundaries.sentences(structure, estimate.observation)
 
 
 def equation_metrics(model: FittedSDE) -> dict[str, Any]:
@@ -96,7 +97,6 @@ def estimate_metrics(model: FittedSDE, estimate: Estimate) -> dict[str, Any]:
     deviations = [math.sqrt(variance) for variance in noise.variances]
     noise_errors = dict(zip(noise.fitted, errors.get(MeasurementNoise, ()), strict=True))
     rounding, clipping = observation.get(Rounding), observation.get(Clipping) or Clipping((), ())
-    limits = zip(structure.states, zip(clipping.lows, clipping.highs, strict=True), strict=False)
     return {
         "order": estimate.order,
         "measurement_noise": deviations,
@@ -105,13 +105,14 @@ def estimate_metrics(model: FittedSDE, estimate: Estimate) -> dict[str, Any]:
         ],
         "varying_noise": observation.get(VaryingNoise) is not None,
         "resolution": rounding.grains if rounding else (0.0,) * recorded,
-        "clipping": {name: pair for name, pair in limits if pair != (None, None)},
+        "clipping": clipping.by_state(structure.states),
         "exposure": observation.exposure,
         "exposure_error": sum(errors.get(MotionBlur, ()), 0.0),
         "period": _one_or_all(structure.forcing),
         "period_error": _one_or_all(estimate.period_errors),
         "trend": structure.timed and structure.trend,
         "periodic": {name: structure.period(name) for name in structure.angles},
+        **boundaries.metrics(structure, observation),
         "converged": estimate.converged,
         "criterion": estimate.criterion,
         "candidates": [asdict(trial) for trial in estimate.trials],

@@ -207,12 +207,15 @@ def read_box(
 
 
 def read_walls(
-    entries: Mapping[str, Any], states: tuple[str, ...], parameters: Mapping[str, Any]
+    entries: Mapping[str, Any],
+    states: tuple[str, ...],
+    parameters: Mapping[str, Any],
+    given_as: str = "system.walls",
 ) -> tuple[Wall, ...]:
     """From {state: {low, high, velocity, restitution}}, whose numbers may be formulas."""
     walls = []
     for name, entry in entries.items():
-        where = f"system.walls.{name}"
+        where = f"{given_as}.{name}"
         if not isinstance(entry, Mapping) or not {"low", "high"} & set(entry):
             raise SdeidError(f"Give {where} a position, as {{low: 0}} or {{high: 1}}.")
         for key in entry:

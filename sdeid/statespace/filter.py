@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from sdeid.sde.matrices import (
     product,
     stiffness,
 )
+from sdeid.statespace.boundaries import Confined, confined
 from sdeid.statespace.censoring import PseudoObservation, pseudo_observation
 from sdeid.statespace.discretisation import FASTEST, Discretisation, weight_factor
 from sdeid.statespace.marginals import Marginals
@@ -52,6 +53,7 @@ class Step:
     innovation_covariance: Tensor  # S
     least: Tensor  # (recorded, n): the deviation below which an innovation is rounding error
     censored: PseudoObservation | None  # where rows give only intervals
+    confined: Confined | None = None  # where the model has walls or exits
 
     @property
     def recorded(self) -> slice:
@@ -98,6 +100,11 @@ class Step:
         squares = (self._standardised * self.robust_weight).square_().sum(0)
         logs = (diagonal(self._factor).log() * self.seen).sum(0)
         logs = logs + (self.censored.loss * self.seen).sum(0) if self.censored else logs
+        if self.confined and not self.censored and self.exposure is None:
+            noise = (
+                diagonal(self.innovation_covariance) - diagonal(self.end.covariance)[self.recorded]
+            )
+            logs = logs + self.confined.excess(self.innovation, noise.clamp_min(0), self.seen)
         return (logs + squares * (0.5 - self.robust_weight.log())).where(self.scored, 0)
 
     @functools.cached_property
@@ -156,6 +163,10 @@ class Step:
 
     def transfer(self, share: float) -> Tensor:
         """About ∂end / ∂state, for the state at this share of the interval."""
+        free = self._free_transfer(share)
+        return product(self.confined.transfer, free) if self.confined else free
+
+    def _free_transfer(self, share: float) -> Tensor:
         jacobian, largest = self._capped_jacobian
         states = exponential(jacobian * (1 - share), largest) * self.followed
         if self.exposure is None:
@@ -213,10 +224,14 @@ class Filter:
             )
             followed &= ~self._propagator.strayed(end)
             end = self._repaired(end, followed)
+            end, bounded = confined(
+                self.model, (mean, covariance), inputs, end, duration * followed > 0
+            )
             counted = scored[k] & followed & (k > 1 or not unsure)
             exposure = duration.clamp_max(observation.exposure) if observation.exposure else None
             interval = rows[k], scored[k], followed, counted, duration, exposure, inputs
             step = self._observed(interval, (mean, covariance), end, inside[k])
+            step = replace(step, confined=bounded)
             yield step
             if k + 1 < len(rows):
                 mean, covariance = step.updated()

@@ -64,7 +64,11 @@ class Summer:
                 responses = sensitivity.of(step)
                 for place, change, steps in neighbours:
                     _put_difference(responses, place, change, step, next(steps))
-                self._add(sums, residuals, (responses[0], responses[1].mul_(halves[:, None])))
+                responses[1].mul_(halves[:, None])
+                if step.confined and not self.filter.recursive:
+                    drift = len(model.sde.theta("drift"))
+                    residuals, responses = step.confined.efficient(residuals, responses, drift)
+                self._add(sums, residuals, responses)
             elif self.wanted == "score":
                 sums.gradient.sub_(sensitivity.score(step, (whitened, residuals[1] * halves)))
             present = step.seen * step.counted
@@ -86,7 +90,8 @@ class Summer:
     @property
     def responds(self) -> bool:
         """Whether the responses are formed. Only exact rows give a score without them."""
-        exact = not (self.filter.recursive or self.filter.model.observation.parts)
+        model = self.filter.model
+        exact = not (self.filter.recursive or model.observation.parts or model.sde.structure.walls)
         return self.wanted == "information" or (self.wanted == "score" and not exact)
 
     def _add(self, sums: Sums, residuals: Pair, responses: Pair) -> None:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from sdeid.learners.transition.fit import Fit
 from sdeid.optim.levenberg_marquardt import RIDGE, inverse
+from sdeid.statespace.boundaries import boundaries_of
 from sdeid.statespace.model import StateSpaceModel
 
 SANDWICH_ROWS = 150_000
@@ -26,7 +27,7 @@ def covariance(fit: Fit) -> Tensor:
     more, precision = whole.count / some.count, fit.prior.precision[fit.model.chosen()].diag()
     directions = model.directions(model.chosen())
     slope = directions.T @ information @ directions
-    if discretisation.rate > FINE and 0 < len(slope) <= MOST_SLOPES:
+    if (discretisation.rate > FINE or boundaries_of(model)) and 0 < len(slope) <= MOST_SLOPES:
         slope = _true_slope(fit, model, directions, slope)
     bread = inverse(more * slope + directions.T @ precision @ directions)
     bread = directions @ bread @ directions.T

@@ -10,7 +10,7 @@ from sdeid.errors import SdeidError, is_number
 from sdeid.learners.base import Method, Training
 from sdeid.learners.equations import Progress, Residuals, require_clear
 from sdeid.learners.estimate import Estimate
-from sdeid.learners.transition import candidates, cycles, intervals, terms
+from sdeid.learners.transition import boundaries, candidates, cycles, intervals, terms
 from sdeid.learners.transition.candidates import Proposer, Specification
 from sdeid.learners.transition.fit import Fitter
 from sdeid.learners.transition.search import Choice, Search
@@ -121,6 +121,8 @@ class Transition(Method):
                 self.order is None and not own_states,
                 functools.partial(candidates.inertia, with_noise=open_noise),
             ),
+            ("walls" in training.undeclared, boundaries.walls_and_exits),
+            ("walls" in training.undeclared, boundaries.moved_boundaries),
             (in_time and self.trend in AUTO, cycles.trend),
             (in_time and self.period in AUTO, cycles.forcing),
             (

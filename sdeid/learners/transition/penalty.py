@@ -18,6 +18,7 @@ from sdeid.models.terms import Terms
 from sdeid.optim import evidence
 from sdeid.optim.levenberg_marquardt import Quadratic, factorise
 from sdeid.sde import formulas
+from sdeid.statespace.boundaries import boundaries_of
 from sdeid.statespace.likelihood import Evaluation
 from sdeid.statespace.model import StateSpaceModel
 
@@ -110,6 +111,7 @@ def total_penalty(model: StateSpaceModel, point: Evaluation, prior: Shrinkage) -
     informations = point.informations.diagonal(dim1=1, dim2=2) + 1e-300
     dispersions = informations.sum(0) / (1 / point.dispersions @ informations)
     parts = structure.timed * structure.trend + len(structure.forcing) + len(structure.angles)
+    parts += len(boundaries_of(model))
     return float(shares @ dispersions) + PART * parts
 
 

@@ -33,7 +33,7 @@ from sdeid.sde.structure import Structure
 from sdeid.statespace.cells import cells
 from sdeid.statespace.discretisation import Discretisation
 from sdeid.statespace.model import StateSpaceModel
-from sdeid.statespace.observation import ModelError
+from sdeid.statespace.observation import FieldOfView, ModelError
 
 SAMPLE_ROWS = 30_000  # on which the choices are first made
 EXPLOSION = 25.0  # the log of the prior odds against a model that explodes where the data did not
@@ -157,7 +157,13 @@ class Search:
                 proposal.specification,
                 all(f.symbolic for f in fit.model.sde.functions()),
             )
-            if symbolic and replace(new, observation=choice.given.observation) == choice.given:
+            # The terms that stood in for exits are a poor start for a model that has them.
+            same = new.observation.get(FieldOfView) == choice.given.observation.get(FieldOfView)
+            if (
+                symbolic
+                and same
+                and replace(new, observation=choice.given.observation) == choice.given
+            ):
                 return _restarted(
                     replace(choice, given=new), replace(fit.model, observation=new.observation)
                 )
