@@ -28,6 +28,7 @@ def boundaries_of(model: StateSpaceModel) -> list[Boundary]:
 class Confined(NamedTuple):
     """What the boundaries did to one step's predictions."""
 
+    free: Carried
     transfer: Tensor  # about ∂end / ∂(the free end): it narrows each state as they do
     steps: list[tuple[int, Tensor, BoundedStep]]  # a state, its columns near a boundary, and theirs
 
@@ -112,7 +113,9 @@ def confined(
         for row, value in zip((j, d + j), shape, strict=True):
             cumulants[row, near] = value
         steps.append((j, near, step))
-    return Carried(mean, covariance, free.integrated_jacobian, cumulants), Confined(transfer, steps)
+    return Carried(mean, covariance, free.integrated_jacobian, cumulants), Confined(
+        free, transfer, steps
+    )
 
 
 def noise_along(sde: FittedSDE, points: Tensor, state: int, shifts: Tensor) -> Tensor:
