@@ -154,7 +154,7 @@ class MixedStep:
             terms = (v[..., None, :] * share for v, share in zip(values, shares, strict=True))
             return functools.reduce(torch.add, terms)
 
-        ends = [step.end for step in self.regimes]
+        ends = [step.free for step in self.regimes]
         mean, covariance, jacobian, cumulants = map(blended, map(list, zip(*ends, strict=True)))
         if len(courses.of_ends) > 1:  # the time of a switch is uniform over the interval
             for end, share in zip(ends, courses.regimes[course].unbind(-1), strict=True):
@@ -239,5 +239,5 @@ class MixtureFilter:
             sure = steps[0]
             if self.plain.recursive:
                 sure = self.regimes[0].step(leg, (start[0], torch.zeros_like(start[1])))
-            noise = sure.end.covariance * (sure.followed & steps[0].followed)
+            noise = sure.free.covariance * (sure.followed & steps[0].followed)
         return MixedStep(self, leg, steps, noise, earlier)

@@ -19,6 +19,7 @@ from sdeid.optim import evidence
 from sdeid.optim.levenberg_marquardt import Quadratic, factorise
 from sdeid.sde import formulas
 from sdeid.sde.chains import Changes
+from sdeid.statespace.boundaries import boundaries_of
 from sdeid.statespace.likelihood import Evaluation
 from sdeid.statespace.model import StateSpaceModel
 
@@ -115,6 +116,7 @@ def total_penalty(model: StateSpaceModel, point: Evaluation, prior: Shrinkage) -
     dispersions = informations.sum(0) / (1 / point.dispersions @ informations)
     parts = structure.timed * structure.trend + len(structure.forcing) + len(structure.angles)
     parts += len(structure.hidden)
+    parts += len(boundaries_of(model))
     changes = model.sde.latent.regimes - 1 if isinstance(model.sde.latent.chain, Changes) else 0
     # The time of a change is one choice among as many as there are rows.
     return float(shares @ dispersions) + PART * (parts + changes) + changes * math.log(point.count)

@@ -37,7 +37,7 @@ from sdeid.sde.structure import Structure
 from sdeid.statespace.cells import cells
 from sdeid.statespace.discretisation import Discretisation
 from sdeid.statespace.model import StateSpaceModel
-from sdeid.statespace.observation import ModelError
+from sdeid.statespace.observation import FieldOfView, ModelError
 
 SAMPLE_ROWS = 30_000  # on which the choices are first made
 EXPLOSION = 25.0  # the log of the prior odds against a model that explodes where the data did not
@@ -190,7 +190,9 @@ class Search:
             "latent": choice.given.latent,
         }
         model, trial = choice.fit.model, replace(choice, given=new)
-        if not symbolic or replace(new, **parts) != choice.given:
+        # The terms that stood in for exits are a poor start for a model that has them.
+        new_exits = new.observation.get(FieldOfView) != model.observation.get(FieldOfView)
+        if not symbolic or new_exits or replace(new, **parts) != choice.given:
             trial = self._pilot(
                 replace(new, latent=Latent(jumps=new.latent.jumps)), choice.fit.tracks
             )
