@@ -27,6 +27,7 @@ class MixtureScores:
         self._filter, self._size = filter, model.offsets_span().start
         self._regimes = [Sensitivity(regime) for regime in filter.regimes]
         self._drift = len(model.sde.theta("drift"))
+        self._own = len(filter.regimes[0].model.theta())  # those that a regime alone has
         self._state: Pair | None = None  # the responses of the collapsed estimate
         self._local: list[tuple[int, float, MixtureFilter]] = []
         self._rerun: list[tuple[int, float, Iterator[MixedStep]]] = []
@@ -72,7 +73,7 @@ class MixtureScores:
                 responses[0][first.recorded],
                 product(congruence(picks), responses[1]),
             )
-            noise = slice(mean.shape[1] - covariance.shape[1], mean.shape[1])
+            noise = slice(self._own - covariance.shape[1], self._own)
             for c in on_mean.nonzero()[:, 0].tolist():
                 for weight, response in zip(slope[:, c] * on_mean[c], mean, strict=True):
                     scores[c, : len(response)].addcmul_(response, weight)
