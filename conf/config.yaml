@@ -11,7 +11,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-mode: train # or evaluate, simulate, suggest
+mode: train # or evaluate, simulate, smooth, forecast, suggest
 run: null # the folder of a saved run, for mode=evaluate and mode=simulate
 seed: 0
 device: cpu
@@ -53,6 +53,8 @@ periodic: null # {state: period}; false for none
 filled: null # false keeps rows that look interpolated or held
 shared_motion: null # false keeps a random walk that all tracks share
 conserved: null # false keeps a state that the others fix
+horizon: null # for mode=forecast: how far ahead, in the units of the time
+paths: 1000 # for mode=forecast
 domain: null # for mode=suggest: {name: [low, high]}
 starts: null # for mode=simulate: a CSV file of starting points, such as next_starts.csv
 
@@ -95,6 +97,7 @@ hydra:
         sdeid --config-dir my_conf system=my_system   a system of your own
         sdeid mode=evaluate run=outputs/<run>         a saved model, with no refit
         sdeid mode=simulate system=pendulum           write trajectories.csv
+        sdeid mode=forecast data=tracks.csv           the future of each track, with bands
         sdeid mode=suggest data=tracks.csv            where to measure next
 
       Choose from each group with group=option:

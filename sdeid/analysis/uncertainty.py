@@ -59,6 +59,13 @@ class Quantity:
 INFINITE = Quantity(math.inf, math.inf, math.inf)
 
 
+def covariance_root(covariance: Tensor) -> Tensor:
+    """An R with R Rᵀ equal to it, and no more columns than its rank."""
+    scale = covariance.diagonal().clamp_min(1e-300).sqrt()
+    variances, axes = torch.linalg.eigh(covariance / scale / scale[:, None])
+    return (scale[:, None] * axes * variances.clamp_min(0).sqrt())[:, variances > 1e-12]
+
+
 @dataclass(frozen=True)
 class Uncertainty:
     """Gaussian parameters: `model(z)` is a draw if z is standard normal, with `rank` entries.
@@ -72,9 +79,7 @@ class Uncertainty:
     @classmethod
     def of(cls, build: Callable[[Tensor], SDE], mean: Tensor, covariance: Tensor) -> Uncertainty:
         """`build` makes the model that has the given parameters."""
-        scale = covariance.diagonal().clamp_min(1e-300).sqrt()
-        variances, axes = torch.linalg.eigh(covariance / scale / scale[:, None])
-        root = (scale[:, None] * axes * variances.clamp_min(0).sqrt())[:, variances > 1e-12]
+        root = covariance_root(covariance)
         return cls(lambda z: build(mean + root @ torch.from_numpy(z)), root.shape[1])
 
     @property

@@ -7,6 +7,7 @@ from torch import Tensor
 from sdeid.learners.omitted import OmittedTerms
 from sdeid.optim.selector import Trial
 from sdeid.statespace.observation import ObservationModel
+from sdeid.statespace.present import FilterSettings
 
 
 @dataclass(frozen=True)
@@ -25,3 +26,4 @@ class Estimate:
     trials: tuple[Trial, ...] = ()  # of the model's parts and forms
     term_trials: tuple[Trial, ...] = ()  # of the chosen model's terms
     omitted: OmittedTerms | None = None
+    filter: FilterSettings | None = None

@@ -3,11 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.terms import Terms
+from sdeid.optim.levenberg_marquardt import inverse
+from sdeid.optim.subsets import Subset
+
+DRAWS = 200
+PENALTY = 1.5  # for each term; Akaike's is 1, and most candidates are idle
 
 Model = TypeVar("Model", bound=FittedSDE)
 
@@ -35,3 +41,28 @@ class OmittedTerms:
             for f, terms, piece in zip(moved.functions(), self.terms, pieces, strict=True)
         ]
         return moved.with_functions(functions)
+
+    def merged(self, model: FittedSDE, own: Tensor, coefficients: Tensor) -> Tensor:
+        """Rows for the model's own parameters and for these terms, in the order of `added_to`."""
+        chosen = own.split([len(function.theta) for function in model.functions()])
+        pairs = zip(chosen, coefficients.split([len(terms) for terms in self.terms]), strict=True)
+        return torch.cat([piece for pair in pairs for piece in pair])
+
+    def averaged(self) -> Tensor:
+        """Draws of the coefficients, (omitted, draws), averaged over which of the terms are real.
+
+        A set of terms has the weight exp(gain − penalty) of Akaike's weights, whose penalty suits
+        prediction where the selector's suits a short equation. Gibbs's sampler visits the sets.
+        """
+        precision, generator = inverse(self.covariance).numpy(), np.random.default_rng(0)
+        score, count = precision @ self.mean.numpy(), len(self.mean)
+        subset, draws = Subset(precision, score, np.zeros(count, bool)), np.zeros((count, DRAWS))
+        for draw in draws.T:
+            for k, chance in enumerate(generator.logistic(size=count)):
+                if subset.gains()[k] + (PENALTY if subset.chosen[k] else -PENALTY) > chance:
+                    subset.toggle(k)
+            chosen = subset.chosen
+            factor = np.linalg.cholesky(precision[chosen][:, chosen])
+            whitened = np.linalg.solve(factor, score[chosen]) + generator.normal(size=chosen.sum())
+            draw[chosen] = np.linalg.solve(factor.T, whitened)
+        return torch.from_numpy(draws)

@@ -55,6 +55,8 @@ class FittedSDE(SDE):
     latent: Latent = field(default_factory=Latent, kw_only=True)
     # The functions are the first regime's. Each other regime adds its row to `theta()`.
     offsets: Tensor | None = field(default=None, kw_only=True)
+    # In a forecast, what each path adds to `theta()` in each regime: (parameters, paths).
+    shifts: tuple[Tensor, ...] = field(default=(), kw_only=True, metadata={"saved": False})
 
     @abstractmethod
     def kramers_moyal(self, points: Tensor, part: Part = "both") -> Tensor:
@@ -114,7 +116,8 @@ class FittedSDE(SDE):
         if self.offsets is None:
             return (self,)
         first = replace(self, latent=replace(self.latent, chain=None), offsets=None)
-        return (first, *(first.with_theta(self.theta() + offset) for offset in self.offsets))
+        every = first, *(first.with_theta(self.theta() + offset) for offset in self.offsets)
+        return tuple(replace(sde, shifts=self.shifts[k : k + 1]) for k, sde in enumerate(every))
 
     def chunk_points(self, part: Part = "both") -> int:
         """How many points to evaluate at once, for the terms at all of them to stay in cache."""
@@ -185,13 +188,22 @@ class FittedSDE(SDE):
         key = drift, noise, points.device
         if key not in self._evaluators:
             here = self if self.functions()[0].theta.device == key[2] else self.to(key[2])
-            requests = [(function, drift) for function in here.drift_functions if drift]
-            requests += [(function, noise) for function in here.noise_functions if noise]
-            kins = [function.kin for function, _ in requests]
-            self._evaluators[key] = (
-                kins,
-                {k: k[0].together([r for r in requests if r[0].kin == k]) for k in set(kins)},
-            )
+            orders = [drift] * len(here.drift_functions) + [noise] * len(here.noise_functions)
+            every = list(zip(here.functions(), orders, strict=True))
+            kins = [function.kin for function, wanted in every if wanted]
+
+            def evaluator(kin: Any) -> Any:
+                own = [
+                    k
+                    for k, (function, wanted) in enumerate(every)
+                    if wanted and function.kin == kin
+                ]
+                if not self.shifts:
+                    return kin[0].together([every[k] for k in own])
+                shifts = self.shifts[0].split([len(function.theta) for function, _ in every])
+                return kin[0].shifted([every[k] for k in own], [shifts[k] for k in own])
+
+            self._evaluators[key] = kins, {kin: evaluator(kin) for kin in set(kins)}
         kins, evaluators = self._evaluators[key]
         ready = {kin: iter(of(self.seen_by(kin[0], points))) for kin, of in evaluators.items()}
         return [next(ready[kin]) for kin in kins]

@@ -68,6 +68,22 @@ class Function(ABC):
         """A way to evaluate several that are kin at once."""
         return lambda points: [f.derivatives(points, orders) for f, orders in requests]
 
+    @staticmethod
+    def shifted(
+        requests: Sequence[tuple[Any, Orders]], shifts: Sequence[Tensor]
+    ) -> Callable[[Tensor], Sequence[Tensor]]:
+        """The same where each path adds its own shift, (parameters, paths), to θ. The paths are
+        the points' last axis. It is right to first order, so exactly for a linear function."""
+
+        def value(points: Tensor, function: Function, orders: Orders, shift: Tensor) -> Tensor:
+            slopes = function.sensitivity(points.flatten(1)[..., None], orders, points.new_ones(1))
+            slopes = slopes.permute(1, 2, 0).unflatten(2, (-1, shift.shape[1]))
+            values = function.derivatives(points, orders)
+            return values + (slopes * shift[:, None]).sum(1).view_as(values)
+
+        pairs = list(zip(requests, shifts, strict=True))
+        return lambda points: [value(points, *request, shift) for request, shift in pairs]
+
     def hyperprior_features(self) -> tuple[Tensor, Tensor]:
         """The matrix that maps `settings` to the log prior precisions, and the least settings.
 

@@ -71,6 +71,29 @@ class Terms(Function):
         )
 
     @staticmethod
+    def shifted(
+        requests: Sequence[tuple[Terms, Orders]], shifts: Sequence[Tensor]
+    ) -> Callable[[Tensor], Sequence[Tensor]]:
+        derived = tuple(e for f, orders in requests for e in f._derived(orders))
+        table, rows = (
+            _table(derived, requests[0][0].variables),
+            [sum(f.states**k for k in orders) for f, orders in requests],
+        )
+        each = [
+            f.theta[:, None] + shift
+            for (f, _), shift, count in zip(requests, shifts, rows, strict=True)
+            for _ in range(count)
+        ]
+        weights = torch.cat(each)[:, None]
+        sums = torch.block_diag(*(weights.new_ones(1, len(theta)) for theta in each))
+
+        def values(points: Tensor) -> Sequence[Tensor]:
+            terms = (table.matrix @ table.products(points)).unflatten(1, (-1, weights.shape[2]))
+            return (sums @ terms.mul_(weights).flatten(1)).view(-1, *points.shape[1:]).split(rows)
+
+        return values
+
+    @staticmethod
     def responses(functions: Sequence[Terms], points: Tensor, weights: Tensor) -> list[Tensor]:
         distinct = {function.library: function for function in functions}
         values = {key: f.sensitivity(points, (0,), weights) for key, f in distinct.items()}

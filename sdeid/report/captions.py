@@ -7,6 +7,11 @@ CAPTIONS = {
         "variables, both are means over the rows in each bin, so the line need not be smooth. "
         "At most four states are shown.",
     ),
+    "forecast": (
+        "Forecast",
+        "The end of the last track, and where its next measurements may lie. The bands allow for "
+        "the noise, and for the uncertainty of the present state and of the equation.",
+    ),
     "long_run": (
         "The long run",
         "The density and the autocorrelation of the data, and of a simulation of the model with "

@@ -6,20 +6,24 @@ import functools
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sdeid.analysis.assessment import Assessment
+from sdeid.analysis.forecasting import Forecaster
 from sdeid.analysis.quantities import Analysable
 from sdeid.analysis.smoothing import smoothed_table
 from sdeid.analysis.uncertainty import Uncertainty
 from sdeid.data.measurements import Measurements, Source
+from sdeid.errors import SdeidError
 from sdeid.learners.estimate import Estimate
 from sdeid.models import printing
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.module import ModuleFunction
 from sdeid.result import latent_views, views
 from sdeid.sde.base import SDE
+from sdeid.sde.clock import as_times
 from sdeid.sde.latent import Latent
 from sdeid.sde.structure import Structure
 from sdeid.statespace.model import StateSpaceModel
@@ -132,6 +136,35 @@ class Result(Analysable):
         source = typed(Source, reading | {"data": None}, "")
         measured = Measurements.of(replace(source, data=data, dt=dt), self.recorded)
         return smoothed_table(self.state_space, measured.tracks, like=data)
+
+    def forecast(
+        self,
+        past: Any,
+        times: Any,
+        paths: int = 1000,
+        seed: int = 0,
+        u: Any = None,
+        dt: float | str | None = None,
+        **reading: Any,
+    ) -> np.ndarray:
+        """Draws of one track's measurements at these times: (times, paths, recorded states).
+
+        `past` is read as in `sdeid.fit`; an array has the step of the fitted data, unless `dt` is
+        given. The times are numbers or dates on its clock. `u` holds the future inputs as in
+        `simulate`, and by default their last values.
+        """
+        if dt is None and self.reading and isinstance(past, np.ndarray | list | Tensor):
+            dt = self.reading.step
+        source = typed(Source, {"filled": False} | reading | {"data": None}, "")
+        tracks = Measurements.of(replace(source, data=past, dt=dt), self.recorded).tracks
+        if tracks.starts > 1:
+            raise SdeidError(f"The past has {tracks.starts} tracks. Forecast one at a time.")
+        instants = as_times(times, self.structure.time_unit)
+        return self.forecaster.draws(tracks, instants, paths, seed, u).contiguous().numpy()
+
+    @functools.cached_property
+    def forecaster(self) -> Forecaster:
+        return Forecaster(self.state_space, self.estimate or Estimate())
 
     @property
     def modules(self) -> dict[str, nn.Module]:

@@ -41,6 +41,7 @@ from sdeid.sde.latent import Jumps, Latent
 from sdeid.sde.structure import Structure
 from sdeid.sde.walls import Wall
 from sdeid.serialising import describe, rebuild
+from sdeid.statespace.discretisation import Discretisation
 from sdeid.statespace.observation import (
     Clipping,
     EdgeBlur,
@@ -54,6 +55,7 @@ from sdeid.statespace.observation import (
     VaryingNoise,
 )
 from sdeid.statespace.outliers import Outliers
+from sdeid.statespace.present import FilterSettings
 
 FORMAT_VERSION = 4  # earlier ones lack fields that have defaults; 1 and 2 hold a bare model
 MODEL_FILE = "model.safetensors"
@@ -77,6 +79,8 @@ KINDS: dict[str, type] = {
     "reading": Reading,
     "estimate": Estimate,
     "omitted_terms": OmittedTerms,
+    "filter_settings": FilterSettings,
+    "discretisation": Discretisation,
     "trial": Trial,
     "observation": ObservationModel,
     "measurement_noise": MeasurementNoise,

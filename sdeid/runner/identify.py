@@ -10,6 +10,7 @@ from sdeid.result.result import Result
 from sdeid.runner.assessing import assessed, reading_of, result_of
 from sdeid.runner.export import export_equations
 from sdeid.runner.fitting import Fitting, fit_measurements
+from sdeid.runner.forecast import Forecast
 from sdeid.runner.plan import Subject
 from sdeid.runner.record import Record, log
 from sdeid.runner.reporting import Figures, report
@@ -20,7 +21,12 @@ Metrics = dict[str, Any]
 
 
 def identify(
-    config: Config, fitting: Fitting, data: Measurements, subject: Subject | None, record: Record
+    config: Config,
+    fitting: Fitting,
+    data: Measurements,
+    subject: Subject | None,
+    record: Record,
+    forecast: Forecast | None = None,
 ) -> Metrics:
     record.show_reading(data.notes)  # before the fit, so that a misread file is not waited for
     with record.stage("fit"):
@@ -28,7 +34,8 @@ def identify(
         fit = fit_measurements(replace(fitting, training=training), data)
         record.model = result = result_of(fit, data)
         record.save()
-    return appraise(config, result, data, subject, record, fit.metrics())
+    metrics = fit.metrics() | (forecast.write(result, record) if forecast else {})
+    return appraise(config, result, data, subject, record, metrics, forecast)
 
 
 def appraise(
@@ -38,6 +45,7 @@ def appraise(
     subject: Subject | None,
     record: Record,
     metrics: Metrics,
+    forecast: Forecast | None = None,
 ) -> Metrics:
     """`subject` is the true system, if the command named one beside the data."""
     with record.stage("evaluate"):
@@ -60,7 +68,8 @@ def appraise(
         assert record.result
         assert record.result.assessment
         stable, unit = record.result.assessment.stable_states, model.structure.time_unit
-        return measured.figures(diagnostics, checks, stable, data.labels, unit, config.seed)
+        yield from forecast.figures() if forecast else ()
+        yield from measured.figures(diagnostics, checks, stable, data.labels, unit, config.seed)
 
     report(config, record, metrics, figures)
     return metrics

@@ -14,16 +14,18 @@ from sdeid.learners.base import Training
 from sdeid.models.printing import CONFOUNDED
 from sdeid.result.result import Result
 from sdeid.result.storage import load_model
+from sdeid.runner.assessing import reading_of
 from sdeid.runner.black_box import for_few_starts
 from sdeid.runner.choices import TRANSITION_KEYS
 from sdeid.runner.design_options import design_metrics
 from sdeid.runner.evaluation import evaluate
 from sdeid.runner.fitting import Fitting
+from sdeid.runner.forecast import Forecast
 from sdeid.runner.identify import appraise, identify, identify_snapshots
 from sdeid.runner.modules import TorchModel
 from sdeid.runner.plan import Plan, Subject, saved_config
 from sdeid.runner.record import Record, read_metrics
-from sdeid.runner.reporting import vector_formats
+from sdeid.runner.reporting import report, vector_formats
 from sdeid.runner.schema import Config, component, given, merged
 from sdeid.runner.simulate import divergence_metrics, prepare_simulation
 from sdeid.runner.snapshots import LAYOUT, SnapshotData
@@ -36,8 +38,8 @@ from sdeid.sde.noise_rank import noises_are_confounded
 log = logging.getLogger(__name__)
 
 Metrics = dict[str, Any]
-MODES = ("train", "evaluate", "simulate", "smooth", "suggest")
-ON_SAVED_DATA = ("evaluate", "smooth")  # without data=, these read the run's own
+MODES = ("train", "evaluate", "simulate", "smooth", "forecast", "suggest")
+ON_SAVED_DATA = ("evaluate", "smooth", "forecast")  # without data=, these read the run's own
 POOR_MISFIT = 3.0
 SOURCE_KEYS = [field.name for field in fields(Source)]
 
@@ -51,8 +53,8 @@ def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
         return prepare_simulation(config, model, record)
     if config.data:
         return _prepare_measured(config, model, record)
-    if config.mode == "smooth":
-        raise SdeidError("mode=smooth needs measurements. Add data=<file>.")
+    if config.mode in ("smooth", "forecast"):
+        raise SdeidError(f"mode={config.mode} needs measurements. Add data=<file>.")
     if model:
         subject = Subject.of(config.system, config.evaluation)
         subject = subject.with_horizon(config.design.get("horizon"), model)
@@ -69,7 +71,7 @@ def _check_keys(config: Config, typed: list[str]) -> None:
         raise unknown("mode", mode, MODES)
     if config.run and mode in ("train", "suggest"):
         raise SdeidError("run= names a saved model. Add mode=evaluate or mode=simulate.")
-    if mode in ON_SAVED_DATA and not config.run:
+    if mode in ("evaluate", "smooth") and not config.run:
         raise SdeidError(f"mode={mode} needs a saved model. Add run=outputs/<run>.")
     if mode == "suggest" and not config.data:
         raise SdeidError("mode=suggest needs the measurements so far. Add data=<file>.")
@@ -78,6 +80,7 @@ def _check_keys(config: Config, typed: list[str]) -> None:
         (SOURCE_KEYS, measured or mode in ON_SAVED_DATA, "with data=<file>, outside mode=simulate"),
         (TRANSITION_KEYS, "order" in config.learner, "to learner=transition"),
         (["starts"], mode == "simulate", "to mode=simulate"),
+        (["horizon", "paths"], mode == "forecast", "to mode=forecast"),
         (["domain"], mode == "suggest", "to mode=suggest"),
         (["sampler"], not measured or mode == "suggest", "to simulations and to mode=suggest"),
         (["design", "simulation"], not measured, "to simulations"),
@@ -132,7 +135,7 @@ def _prepare_measured(
         samples = SnapshotData.of(source, learner, training.families[0], structure)
         data = samples or Measurements.of(source, structure)
     if isinstance(data, SnapshotData):
-        if config.mode in ("suggest", "smooth"):
+        if config.mode in ("suggest", "smooth", "forecast"):
             raise SdeidError(f"mode={config.mode} needs tracks, not snapshots.")
         config.layout = LAYOUT  # so that the saved run reads them the same way
         work = data.fitting(learner, training, config.device) if learner else model
@@ -140,12 +143,15 @@ def _prepare_measured(
         return functools.partial(identify_snapshots, config, work, data, subject, record)
     if model and config.mode == "smooth":
         return functools.partial(_smooth, model, data, record)
+    forecast = Forecast(config, data) if config.mode == "forecast" else None
+    if model and forecast:
+        return functools.partial(_forecast, config, model, forecast, record)
     if model:
         return functools.partial(appraise, config, model, data, subject, record, {})
     assert learner
     fitting = Fitting.checked(learner, training, config.device, data.structure)
-    if config.mode == "train":
-        return functools.partial(identify, config, fitting, data, subject, record)
+    if config.mode != "suggest":
+        return functools.partial(identify, config, fitting, data, subject, record, forecast)
     sampler = component(config.sampler, "sampler")
     check_sampler(sampler, subject)
     return functools.partial(suggest, config, fitting, sampler, data, subject, record)
@@ -157,6 +163,13 @@ def _smooth(model: Result, data: Measurements, record: Record) -> Metrics:
     with record.stage("write"):
         write_table(table, record.folder / "smoothed.csv")
     return {"n_observations": data.tracks.observations, "reading": data.notes}
+
+
+def _forecast(config: Config, model: Result, forecast: Forecast, record: Record) -> Metrics:
+    record.result = replace(model, reading=reading_of(forecast.data))
+    metrics = forecast.write(model, record)
+    report(config, record, metrics, forecast.figures)
+    return metrics
 
 
 def _train(config: Config, plan: Plan, record: Record) -> Metrics:

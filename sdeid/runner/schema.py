@@ -76,6 +76,8 @@ class Config:
     filled: Any
     shared_motion: Any
     conserved: Any
+    horizon: Any
+    paths: int
     domain: dict[str, Any] | None
     starts: str | None
     system: dict[str, Any]

@@ -87,6 +87,15 @@ class MixturePasses:
             torch.cat(filtered), torch.cat(smoothed[::-1]), torch.cat(predicted, 1), log_densities
         )
 
+    def last(self) -> Tensor:
+        """The chain's distribution at the last row."""
+        tracks, chain = self.filter.plain.tracks, self.filter.model.sde.latent.chain or ONE_STATE
+        rows, state = slice(0, len(tracks.times)), chain.shares().to(tracks.times)
+        log_densities = self._tables(rows, self.windows, 0)[0]
+        for part in self._slices(rows, chain.size**2):
+            state = self._forward(state, part, log_densities[:, part]).filtered[-1]
+        return state
+
     def likeliest_steps(self, windows: Windows) -> Iterator[Step]:
         """The Gaussian filter along each row's likeliest course and event, for the smoother."""
         plain, states = self.filter.plain, self.posterior.smoothed

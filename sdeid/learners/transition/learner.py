@@ -30,6 +30,7 @@ from sdeid.sde.rules import named_rule
 from sdeid.sde.structure import TIME, Structure
 from sdeid.statespace.cells import cells
 from sdeid.statespace.likelihood import Evaluation
+from sdeid.statespace.present import FilterSettings
 
 
 @dataclass(frozen=True)
@@ -235,6 +236,7 @@ def _finished(choice: Choice, given: Structure, trials: tuple[Trial, ...]) -> Pr
         trials=trials,
         term_trials=choice.trials,
         omitted=omitted_terms(fit),
+        filter=FilterSettings.of(fit.likelihood, fit.point.discretisation),
     )
     centres, misses, errors, _ = cells(fit.innovations, model.sde.structure)
     centres = centres[: len(sde.structure.variables)]

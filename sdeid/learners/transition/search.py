@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,7 +25,7 @@ from sdeid.learners.transition.fit import Fit, Fitter
 from sdeid.learners.transition.initial import data_box, initial_guess
 from sdeid.learners.transition.penalty import PART_LEVEL
 from sdeid.learners.transition.regimes import joined, with_chain_of
-from sdeid.learners.transition.terms import settled
+from sdeid.learners.transition.terms import refinements, settled
 from sdeid.learners.transition.warm_start import WarmStart
 from sdeid.models.fitted import FittedSDE, Part
 from sdeid.models.formula import Formulas
@@ -41,6 +42,7 @@ from sdeid.statespace.observation import FieldOfView, ModelError
 
 SAMPLE_ROWS = 30_000  # on which the choices are first made
 EXPLOSION = 25.0  # the log of the prior odds against a model that explodes where the data did not
+TRIAL_ROUNDS = 3
 HOPELESS = 0.2  # the share of the predictions that may run off
 
 
@@ -170,7 +172,7 @@ class Search:
                 yield Candidate(
                     proposal.name,
                     proposal.promise - fit.unresolved,
-                    functools.partial(self._proposed, choice, proposal),
+                    functools.partial(self._proposed, choice, proposal, True),
                 )
         for name, promise, observation in with_fewer_errors(fit):
             simpler = StateSpaceModel(fit.model.sde, observation)
@@ -178,12 +180,12 @@ class Search:
                 name, promise - fit.unresolved, functools.partial(_restarted, choice, simpler)
             )
 
-    def _proposed(self, choice: Choice, proposal: Proposal) -> Choice:
+    def _proposed(self, choice: Choice, proposal: Proposal, may_lose: bool = False) -> Choice:
         """A part of the observation or of the latent model starts from the fit in hand. Any other
         needs a new pilot fit, which takes over the hidden chain only once it has its terms."""
         new, old = proposal.specification, choice.fit.model.sde
         symbolic = all(f.symbolic for f in old.functions())
-        if symbolic and not old.latent.chain and hidden.extends(new, choice.specification):
+        if symbolic and old.offsets is None and hidden.extends(new, choice.specification):
             return _extended(choice, new)
         parts: dict[str, Any] = {
             "observation": choice.given.observation,
@@ -204,7 +206,8 @@ class Search:
         if model is choice.fit.model or new.latent.chain:
             model = proposal.start(model) if proposal.start else model
             sde = replace(model.sde, latent=new.latent)
-            trial = _restarted(trial, replace(model, sde=sde, observation=new.observation))
+            model = replace(model, sde=sde, observation=new.observation)
+            trial = _restarted(trial, model, choice.criterion if may_lose else math.inf)
         if symbolic:
             return trial
         return Selector().select(trial, lambda choice: self._forms(choice, self._flexible))
@@ -265,8 +268,17 @@ def _settled(fit: Fit, specification: Specification, earlier: tuple[Trial, ...] 
     return Choice(settled(fit, selector), specification, tuple(selector.trials))
 
 
-def _restarted(choice: Choice, model: StateSpaceModel) -> Choice:
-    return _settled(choice.fit.restarted(model).solved(), choice.given, choice.trials)
+def _restarted(choice: Choice, model: StateSpaceModel, rival: float = math.inf) -> Choice:
+    """A mixture's passes are slow, so it is given up once it cannot reach the `rival` criterion."""
+    fit = choice.fit.restarted(model)
+    for _ in range(TRIAL_ROUNDS if model.mixing_parts and rival < math.inf else 0):
+        before, fit = fit.criterion, fit.solved(1)
+        if fit.criterion < rival:
+            break
+        other_terms = max((candidate.promise for candidate in refinements(fit)), default=0)
+        if fit.criterion - max(before - fit.criterion, 2 * fit.remaining) - other_terms > rival:
+            return Choice(fit, choice.given)
+    return _settled(fit.solved(), choice.given, choice.trials)
 
 
 def _extended(choice: Choice, specification: Specification) -> Choice:

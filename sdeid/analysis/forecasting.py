@@ -1,0 +1,173 @@
+"""Forecasts: draws of a track's future measurements, given its past."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdeid.analysis.residuals import ResidualDiagnostics
+from sdeid.analysis.uncertainty import covariance_root
+from sdeid.data.tracks import Tracks
+from sdeid.errors import SdeidError, require_count
+from sdeid.learners.estimate import Estimate
+from sdeid.models.extrapolation import continued
+from sdeid.models.fitted import FittedSDE
+from sdeid.resources import require_memory
+from sdeid.sde.inputs import InputPath, input_columns
+from sdeid.sde.latent import drawn
+from sdeid.sde.latent_paths import LatentPaths
+from sdeid.sde.matrices import clipped_cholesky
+from sdeid.sde.simulation import Simulator, seeded, wiener
+from sdeid.statespace.marginals import LONG_STEP, Marginals
+from sdeid.statespace.measuring import measured
+from sdeid.statespace.model import StateSpaceModel
+from sdeid.statespace.present import FilterSettings, Present
+
+RESOLUTION = 0.4  # the step, in the model's shortest usual time scale
+FIRST_STEPS = 4  # in the first usual step, over which a position's spread is still growing as t³
+EXPOSURE_POINTS = 4
+ENOUGH_STEPS, MOST_STEPS = 500, 100_000
+
+
+@dataclass(frozen=True)
+class Forecaster:
+    """Each path sets out from a draw of the filtered state, and has parameters of its own."""
+
+    fitted: StateSpaceModel
+    estimate: Estimate
+
+    def draws(self, past: Tracks, times: Tensor, paths: int, seed: int, u: Any = None) -> Tensor:
+        """(times, paths, recorded states). The times are on the data's own clock."""
+        require_count("paths", paths, most=10**7)
+        require_count("seed", seed, least=0)
+        model, now = self._around(past), past.origin + float(past.times[-1])
+        structure, recorded, d = (
+            model.sde.structure,
+            len(past.states),
+            model.sde.structure.dimension,
+        )
+        leads = self._leads(times, now, past)
+        require_memory(
+            8 * (len(leads) + 40) * paths * d * EXPOSURE_POINTS,
+            leads.device,
+            "The forecast",
+            "Ask for fewer paths or times.",
+        )
+        settings, generator = self._settings(model, past), seeded([seed, 1], leads.device)
+        present = Present.of(model, past, settings)
+        normals = torch.randn(d, paths, generator=generator, dtype=torch.float64)
+        x = present.mean + clipped_cholesky(present.covariance)[..., 0] @ normals
+        for wall in structure.walls:
+            wall.bounce(x)
+        sde = self._with_own_parameters(paths, generator)
+        latent = LatentPaths(sde, generator) if sde.latent else None
+        if latent and present.chain is not None:
+            latent.states = drawn(present.chain.expand(paths, -1), generator)
+
+        exposure = model.observation.exposure
+        nodes = (
+            (torch.arange(EXPOSURE_POINTS) + 0.5) / EXPOSURE_POINTS if exposure else torch.zeros(1)
+        )
+        wanted = (leads[:, None] - exposure * nodes).clamp_min(0)
+        grid = self._grid(wanted.flatten(), settings, now)
+        inputs, noise = InputPath(u, len(leads)), wiener(structure.noises, x, seed)
+        held = dict(zip(structure.inputs, past.inputs[:, -1].tolist(), strict=True))
+        places, kept = torch.searchsorted(grid, wanted), {0: x}
+        needed, rows = set(places.flatten().tolist()), torch.bucketize(grid[1:], leads).tolist()
+        for k, (start, end) in enumerate(itertools.pairwise(grid.tolist()), 1):
+            given = inputs.at(min(rows[k - 1], len(leads) - 1), now + (start + end) / 2)
+            clock = [torch.full_like(x[:1], now + start)] if structure.timed else []
+            points = torch.cat([x, input_columns(given, held, x.T).T, *clock])
+            simulator = Simulator(sde.default_method, end - start)
+            *_, x = simulator.walk(sde, points, [0, end - start], noise, latent)
+            if k in needed:
+                kept[k] = x
+        true = torch.stack(
+            [torch.stack([kept[k][:recorded] for k in own]).mean(0) for own in places.tolist()], 1
+        )
+        return (
+            measured(model.observation, true.flatten(1), generator).view_as(true).permute(1, 2, 0)
+        )
+
+    def _leads(self, times: Tensor, now: float, past: Tracks) -> Tensor:
+        leads = times.flatten() - now
+        if not len(leads) or not (leads.diff() > 0).all():
+            raise SdeidError("Give the times as one increasing list.")
+        if leads[0] < -1e-9 * max(abs(now), float(past.times[-1])):
+            raise SdeidError(
+                f"The past ends at t = {now:.10g}, after the time {float(times.min()):.10g}. "
+                "Give later times, on the past's own clock."
+            )
+        return leads.clamp_min(0)
+
+    @functools.cached_property
+    def _model(self) -> StateSpaceModel:
+        return replace(self.fitted, sde=continued(self.fitted.sde))
+
+    def _around(self, past: Tracks) -> StateSpaceModel:
+        """The filter follows a model only near its box, so that must hold the past too."""
+        sde, values = self._model.sde, past.states
+        box = sde.box.clone()
+        box[0, : len(values)].clamp_max_(values.nan_to_num(math.inf).amin(1))
+        box[1, : len(values)].clamp_min_(values.nan_to_num(-math.inf).amax(1))
+        return (
+            self._model if box.equal(sde.box) else replace(self._model, sde=replace(sde, box=box))
+        )
+
+    def _settings(self, model: StateSpaceModel, past: Tracks) -> FilterSettings:
+        if self.estimate.filter:
+            return self.estimate.filter
+        diagnostics = ResidualDiagnostics.of(model, past)
+        return FilterSettings.of(diagnostics.likelihood, diagnostics.discretisation)
+
+    def _grid(self, wanted: Tensor, settings: FilterSettings, now: float) -> Tensor:
+        """The integrator's times, counted from the last row. They hold the wanted ones."""
+        sde, horizon = self._model.sde, float(wanted.max())
+        usual = Marginals(*settings.marginals).long_step / LONG_STEP
+        rates = [
+            settings.discretisation.rate / usual,
+            *(math.tau / p for p in sde.structure.forcing),
+        ]
+        rates += [2 * sde.latent.chain.pace] if sde.latent.chain else []
+        # A G that varies needs short steps even where the drift is slow.
+        step = min(RESOLUTION / (max(rates) + 1e-300), max(usual, horizon / ENOUGH_STEPS))
+        if horizon > MOST_STEPS * step:
+            raise SdeidError(
+                f"A forecast {horizon:.6g} past t = {now:.10g} takes over {MOST_STEPS:,} steps. "
+                "Give nearer times, on the past's own clock."
+            )
+        first = torch.linspace(0, min(usual, horizon), FIRST_STEPS + 1, dtype=torch.float64)
+        marks = torch.cat([wanted, first[:-1]]).unique()
+        counts = (marks.diff() / step - 1e-6).ceil().clamp_min(1).long().tolist()
+        pieces = zip(itertools.pairwise(marks.tolist()), counts, strict=True)
+        inner = [a + (b - a) * k / count for (a, b), count in pieces for k in range(1, count)]
+        return torch.cat([marks, marks.new_tensor(inner)]).unique()
+
+    def _with_own_parameters(self, paths: int, generator: torch.Generator) -> FittedSDE:
+        sde, root, averaged = self._uncertain
+        if root is None:
+            return sde
+        size, model = len(self.fitted.sde.theta()), self.fitted
+        errors = root @ torch.randn(root.shape[1], paths, generator=generator, dtype=root.dtype)
+        offsets = errors[model.offsets_span()].split(size) if sde.offsets is not None else ()
+        shifts = [errors[:size], *(errors[:size] + offset for offset in offsets)]
+        if (omitted := self.estimate.omitted) and averaged is not None:
+            own = averaged[:, torch.randint(averaged.shape[1], (paths,), generator=generator)]
+            shifts = [omitted.merged(model.sde, s + omitted.links @ own, own) for s in shifts]
+        return replace(sde, shifts=tuple(shifts))
+
+    @functools.cached_property
+    def _uncertain(self) -> tuple[FittedSDE, Tensor | None, Tensor | None]:
+        """The SDE with room for the dropped terms, a root of the parameters' covariance, and draws
+        of those terms' coefficients."""
+        sde, omitted, averaged = self.fitted.sde, self.estimate.omitted, None
+        covariance = sde.posterior if self.estimate.covariance is None else self.estimate.covariance
+        if omitted:
+            sde, averaged = omitted.added_to(sde, 0 * omitted.mean), omitted.averaged()
+        return continued(sde), None if covariance is None else covariance_root(covariance), averaged

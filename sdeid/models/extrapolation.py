@@ -1,0 +1,55 @@
+"""A fitted polynomial continued beyond its data, where its high powers mean nothing."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+import sympy
+
+from sdeid.models.fields import FieldModel
+from sdeid.models.fitted import FittedSDE
+from sdeid.models.terms import Terms
+from sdeid.sde import formulas
+
+MARGIN = 0.1  # of the data's range, within which a drift's terms stay as they are
+
+Model = TypeVar("Model", bound=FittedSDE)
+
+
+def continued(model: Model) -> Model:
+    """The same model among the data. Beyond them the drift's terms grow only linearly, so no path
+    can explode; and an entry of G whose terms offset each other keeps its value at the edge. A
+    user's own formulas, and a G such as b x², hold everywhere."""
+    if type(model) is not FieldModel or model.structure.gradient:
+        return model
+    low, high = model.box
+    wide = low.lerp(high, -MARGIN).tolist(), low.lerp(high, 1 + MARGIN).tolist()
+
+    def clipped(function: Terms, ends: tuple[list[float], ...], growing: int) -> Terms:
+        ranges = dict(zip(function.variables, zip(*ends, strict=True), strict=True))
+        ranges = {name: pair for name, pair in ranges.items() if name not in model.structure.angles}
+        return replace(
+            function, library=tuple(_term(t, function, ranges, growing) for t in function.library)
+        )
+
+    drift = [clipped(f, wide, 1) if isinstance(f, Terms) else f for f in model.drift_functions]
+    noise = [
+        clipped(f, (low.tolist(), high.tolist()), 0)
+        if isinstance(f, Terms) and (f.theta < 0).any()
+        else f
+        for f in model.noise_functions
+    ]
+    return replace(model, drift_functions=tuple(drift), noise_functions=tuple(noise))
+
+
+def _term(text: str, terms: Terms, ranges: dict[str, tuple[float, float]], growing: int) -> str:
+    """With all but so many of its linear factors held within their ranges. States come first."""
+    powers = formulas.read(text, terms.variables).as_powers_dict()
+    factors: list[sympy.Expr] = []
+    for name, (low, high) in ranges.items():
+        x = formulas.symbol(name)
+        for base in [b for b, k in powers.items() if (b - x).is_number and k.is_Integer and k > 0]:
+            power = int(powers.pop(base))
+            free, growing = min(power, growing), max(0, growing - power)
+            held = base.subs(x, sympy.Min(sympy.Max(x, low, evaluate=False), high, evaluate=False))
+            factors += [base**free, held ** (power - free)]
+    return formulas.text(sympy.Mul(*factors, *(base**power for base, power in powers.items())))
