@@ -12,12 +12,13 @@ from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 from sdeid.analysis import landscape
-from sdeid.analysis.generator import MOST_STATES, Unresolved
+from sdeid.analysis.generator import Unresolved
 from sdeid.analysis.held import Array, Held
 from sdeid.errors import SdeidError, require_count, require_positive
 from sdeid.resources import chunks, parallel_map
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import EDGE, contains, volume_points
+from sdeid.sde.chains import Populations
 from sdeid.sde.definition import read_box
 from sdeid.sde.simulation import Simulator, wiener
 from sdeid.sde.time_scale import pace
@@ -70,8 +71,8 @@ def stationary_density(
     box = read_box(settings.box, sde.structure.states[:2], "box")
     edges = [np.linspace(low, high, settings.bins + 1) for low, high in box.T.tolist()]
     cell = math.prod(edge[1] - edge[0] for edge in edges)
-    if sde.structure.dimension <= MOST_STATES:
-        with contextlib.suppress(*([Unresolved] if len(edges) > 1 else [])):
+    if not isinstance(sde.latent.chain, Populations):  # a mixture of those is simulated
+        with contextlib.suppress(Unresolved):
             solved = landscape.Stationary.of(Held(sde, u))
             fine, rough = (_binned(one, edges) for one in (solved.fine, solved.rough))
             noise = float(np.linalg.norm(fine - rough) / (np.linalg.norm(fine) + 1e-300))
@@ -114,6 +115,7 @@ def _simulate(
 ) -> tuple[Any, Any, float]:
     """Histograms of two independent halves of the paths, and the share outside the SDE's box."""
     d, bins = sde.structure.dimension, settings.bins
+    shape = (bins,) * box.shape[1]
     region = torch.cat([box, sde.box[:, 2:d]], dim=1)
     inner = region.mean(0) + (region - region.mean(0)) / 2
     starts = sde.points(volume_points(inner, settings.paths).T, u)
@@ -128,7 +130,7 @@ def _simulate(
 
     def count(part: slice) -> tuple[Tensor, float]:
         points = starts[:, part]
-        counts, outside = torch.zeros(bins * bins, dtype=torch.float64), 0.0
+        counts, outside = torch.zeros(math.prod(shape), dtype=torch.float64), 0.0
         noise = wiener(sde.structure.noises, points, (seed, part.start))
         with torch.inference_mode():
             walk = simulator.walk(sde, points, times, noise)
@@ -137,8 +139,8 @@ def _simulate(
                 cells = (
                     (_in_turn(sde, x[:2], box[0]) - box[0, :, None]) / box.diff(dim=0).T * bins
                 ).floor()
-                row, column = cells[:, ((cells >= 0) & (cells < bins)).all(0)].long()
-                counts = counts + torch.bincount(row * bins + column, minlength=bins * bins)
+                *row, column = cells[:, ((cells >= 0) & (cells < bins)).all(0)].long()
+                counts = counts + torch.bincount(sum(row) * bins + column, minlength=len(counts))
                 outside += float(_outside(sde, torch.cat([x, points[d:]])).sum())
         return counts, outside
 
@@ -146,9 +148,7 @@ def _simulate(
     parts = chunks(settings.paths, -(-settings.paths // (2 * pairs)), box.device)
     counts, outside = zip(*parallel_map(count, parts, box.device), strict=True)
     total = settings.paths * (len(times) - 1)
-    first, second = (
-        (torch.stack(counts[k::2]).sum(0) / total).view(bins, bins).numpy() for k in (0, 1)
-    )
+    first, second = ((torch.stack(counts[k::2]).sum(0) / total).view(shape).numpy() for k in (0, 1))
     if not first.any():
         raise SdeidError("No path stays in evaluation.density.box. Widen it, or check the system.")
     return first, second, sum(outside) / total

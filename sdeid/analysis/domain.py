@@ -15,7 +15,7 @@ from sdeid.errors import SdeidError
 from sdeid.sde.boxes import volume_points
 
 # By the number of states: the cells along each, and the share of the peak that may be cut off.
-SIDES = {1: (400, 1600, 6400, 25600), 2: (40, 64, 100, 160, 250), 3: (16, 22, 30)}
+SIDES = {1: (250, 500, 1000, 4000, 16000), 2: (40, 64, 100, 160, 250), 3: (16, 22, 30)}
 NEGLIGIBLE = {1: 1e-9, 2: 1e-6, 3: 1e-4}
 LEAK = 1e-3  # the share of the peak at a rim, below which the paths within count as held
 GROWTH, MOST_ROUNDS = 0.3, 14  # of a side in one round, in widths of the box
@@ -116,7 +116,7 @@ def refined(
         return solve(grid), grid
 
     sides, solved, apart = SIDES[sde.structure.dimension], None, np.inf
-    for k in range(least if sde.structure.dimension == 2 else 1, len(sides)):
+    for k in range(least if sde.structure.dimension == 2 and not sde.latent else 1, len(sides)):
         try:
             solved = Solved(*on(sides[k]), *on(sides[k - 1]))
         except Unresolved:

@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy import optimize, stats
+from scipy import optimize, sparse, stats
 
 from sdeid.analysis.domain import Unconfined, first_box
-from sdeid.analysis.generator import MOST_STATES, Unresolved
+from sdeid.analysis.generator import MOST_STATES, Generator, Unresolved
 from sdeid.analysis.held import Array, Held
 from sdeid.analysis.landscape import Landscape, Stationary, mean_velocity
 from sdeid.analysis.splitting import Stepper, probes
@@ -35,13 +35,17 @@ def entropy_production(
     sde.require_noise("entropy production")
     x = probes(first_box(sde))[:, :256]
     signs = _parities(sde, x, odd)
-    if not _can_be_reversed(sde, x, signs):
+    if (signs < 0).any():
+        sde.require_no_jumps("the entropy production of an SDE with inertia")
+    if not sde.structure.noises or not all(_can_be_reversed(own, x, signs) for own in sde.regimes):
         return INFINITE
     sde = _closed_up(sde, x)
     try:
         value, error, of_model = _on_grid(sde, signs)
     except Unresolved:
         value, error, of_model = _by_simulation(sde, signs, seed)
+    if math.isinf(value):
+        return INFINITE
     low = high = value
     if uncertainty.rank:
         low, high = _ends(value, *uncertainty.spread_and_bias(lambda m: of_model(sde.like(m))))
@@ -123,11 +127,16 @@ def _can_be_reversed(sde: Held, x: Array, signs: Array) -> bool:
 
 def _closed_up(sde: Held, x: Array) -> Held:
     """A state on which nothing depends may wander for ever, and can be wrapped round at will."""
-    closed, fields = sde.like(sde.source), sde.fields(x)
+    closed = sde.like(sde.source)
+
+    def fields(x: Array) -> list[Array]:
+        return [part for regime in sde.regimes for part in regime.fields(x)]
+
+    given = fields(x)
     for j, name in enumerate(sde.structure.states):
         moved = np.where(np.arange(len(x))[:, None] == j, x[:, ::-1], x)
         walled = any(j in (wall.state, wall.velocity) for wall in sde.structure.walls)
-        if not walled and all(map(np.array_equal, fields, sde.fields(moved))):
+        if not walled and all(map(np.array_equal, given, fields(moved))):
             closed.structure = closed.structure.with_angle(name, float(sde.box[:, j].diff()))
     return closed
 
@@ -136,20 +145,36 @@ Estimator = tuple[float, float, Callable[[Held], float]]  # a value, its error, 
 
 
 def _on_grid(sde: Held, signs: Array) -> Estimator:
-    if sde.structure.dimension > MOST_STATES:
-        raise Unresolved
     stationary = Stationary.of(sde)
 
     def rate(model: Held, landscape: Landscape, gross: bool = False) -> float:
-        _, drift, diffusivity = _irreversible(model, landscape.grid.nodes, signs)
-        velocity = drift if gross else mean_velocity(landscape, drift, diffusivity)
-        local = (velocity * _over_noise(diffusivity, velocity)).sum(0)
-        return float(local @ (landscape.shares * landscape.smooth))
+        total, grid = 0.0, landscape.grid
+        for (regime, factor), own in zip(model.layers, landscape.each_layer(), strict=True):
+            _, drift, diffusivity = _irreversible(regime, grid.nodes, signs)
+            velocity = drift if gross else mean_velocity(own, drift, factor * diffusivity)
+            local = (velocity * _over_noise(diffusivity, velocity)).sum(0) / factor
+            total += float(local @ (own.shares * own.smooth))
+        if model.latent and not gross:
+            total += _of_leaps(Generator(model, grid, sde.wells).leaps, landscape.layers)
+        return total
 
     fine, rough = rate(sde, stationary.fine), rate(sde, stationary.rough)
     if fine < abs(fine - rough) + ROUNDING * rate(sde, stationary.fine, gross=True):
         fine = 0.0  # all that is left is the grid's own error
     return fine, 0.0, lambda model: rate(model, stationary.redone(model))
+
+
+def _of_leaps(rates: sparse.csr_array, shares: Array) -> float:
+    """Schnakenberg's Σ F ln(F / F̃), for the fluxes F of switches and jumps and their reverses."""
+    entries = rates.tocoo()
+    flux, back = (
+        shares[entries.row] * entries.data,
+        shares[entries.col] * rates[entries.col, entries.row],
+    )
+    both = (flux > 0) & (back > 0)
+    if flux[(flux > 0) & (rates[entries.col, entries.row] == 0)].sum() > 1e-6 * flux.sum():
+        return math.inf
+    return float((flux - back)[both] @ np.log(flux[both] / back[both])) / 2
 
 
 def _by_simulation(sde: Held, signs: Array, seed: int) -> Estimator:
@@ -158,14 +183,19 @@ def _by_simulation(sde: Held, signs: Array, seed: int) -> Estimator:
     The mean of L φ is zero for any φ, so polynomials φ serve as control variates. They make the
     result exact for a linear SDE, and carry it over to nearby models without new paths.
     """
-    if sde.structure.walls:
-        raise SdeidError(f"With walls, entropy production needs at most {MOST_STATES} states.")
+    if sde.structure.walls or sde.latent:
+        raise SdeidError(
+            "With walls, jumps, regimes or a volatility, entropy production needs a grid, and none "
+            f"resolves this SDE. It can with up to {MOST_STATES} states and enough noise."
+        )
     box = first_box(sde)
     x = probes(box.mean(0) + (box - box.mean(0)) / 3)[:, :PATHS]
     stepper, snapshots = Stepper(sde, x, seed), []
+    walkers = stepper.started(x)
     for _ in range(2 * SNAPSHOTS):
         for _ in range(STRIDE):
-            x = stepper.advanced(sde, x)
+            walkers = stepper.advanced(sde, walkers)
+        x = walkers[:-1]
         snapshots.append(x)
     if (np.median(np.abs(x.T - box.mean(0)), axis=0) > 10 * (box[1] - box[0])).any():
         raise Unconfined("This SDE has no stationary state: its paths run off.")

@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sdeid.analysis.generator import Absorbed, Generator
+from sdeid.analysis.absorbed import Absorbed
+from sdeid.analysis.generator import Generator
 from sdeid.analysis.grid import Grid
 from sdeid.analysis.held import Held
 from sdeid.errors import SdeidError, is_number, require_count
@@ -20,6 +21,7 @@ from sdeid.sde.time_scale import pace
 
 NODES = 1001
 MAX_STEPS = 200_000
+ONLY_DIFFUSIONS = "With jumps or a hidden chain, use sde.committor and sde.passage_time."
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ def solve_escape(sde: SDE, between: Any, u: Any = None, t: Any = None) -> Exit:
     held = Held(sde, u, t)
     if sde.structure.dimension != 1 or not sde.structure.noises:
         raise SdeidError("The escape problem is solved for one noisy state. Use simulate_escape.")
+    if held.latent:
+        raise SdeidError(ONLY_DIFFUSIONS)
     x, dx = np.linspace(*_interval(between), NODES, retstep=True)
     if any(wall.behind(torch.from_numpy(x)[None]).any() for wall in sde.structure.walls):
         raise SdeidError("The escape interval reaches behind a wall. Use sde.passage_time.")
@@ -87,6 +91,8 @@ def simulate_escape(
     For a timed SDE the paths start at `t`, and its clock runs on.
     """
     d, (low, high) = sde.structure.dimension, _interval(between)
+    if sde.latent:
+        raise SdeidError(ONLY_DIFFUSIONS)
     require_count("state", state, least=0, most=d - 1)
     require_count("paths", paths)
     starts = sde.points(np.reshape(x0, (-1, 1)) if d == 1 else np.atleast_2d(x0), u, t)

@@ -84,9 +84,11 @@ class Grid:
         return sparse.csr_array(entries, shape=(count, self.size))
 
     def summed(self, values: Array, kept: list[int]) -> Array:
-        """Over all the states but those `kept`, which become the axes in that order."""
+        """Over any layers, and all the states but those `kept`, which become the axes."""
         axes = "abc"[: len(self.shape)]
-        return np.einsum(f"{axes}->{''.join(axes[j] for j in kept)}", values.reshape(self.shape))
+        return np.einsum(
+            f"k{axes}->{''.join(axes[j] for j in kept)}", values.reshape(-1, *self.shape)
+        )
 
     def gradient(self, values: Array) -> Array:
         """Of values at the nodes, (..., size), as (d, ..., size), by second-order differences."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 from scipy.optimize import minimize
 
+from sdeid.analysis import absorbed
 from sdeid.analysis.domain import (
     ROUGH,
     SIDES,
@@ -21,14 +21,14 @@ from sdeid.analysis.domain import (
     refined,
     trimmed,
 )
-from sdeid.analysis.generator import MOST_STATES, Generator
+from sdeid.analysis.generator import MOST_STATES, Generator, Unresolved
 from sdeid.analysis.grid import Grid
 from sdeid.analysis.held import Array, Held
-from sdeid.analysis.uncertainty import Quantity, Uncertainty
+from sdeid.analysis.splitting import Stepper, probes
 from sdeid.errors import SdeidError
 
 DOUBT = 1.0  # in the potential: where two grids differ by more, neither is believed
-SHALLOW = 0.02  # in the potential: a dip that the grid's own error could make
+PATHS, STEPS, BINS = 4000, 2000, {1: 60, 2: 40, 3: 20}  # of a simulated density
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,14 @@ class Landscape:
     """The stationary probability of each cell of a grid."""
 
     grid: Grid
-    shares: Array
+    layers: Array  # for each state of the hidden chain, one after another
+
+    @functools.cached_property
+    def shares(self) -> Array:
+        return self.layers.reshape(-1, self.grid.size).sum(0)
+
+    def each_layer(self) -> list[Landscape]:
+        return [Landscape(self.grid, layer) for layer in self.layers.reshape(-1, self.grid.size)]
 
     @functools.cached_property
     def heights(self) -> Array:
@@ -96,14 +103,9 @@ class Stationary:
     def of(cls, sde: Held, covered: Array | None = None) -> Stationary:
         """The box takes in the states `covered`, however unlikely they are."""
         sde.require_noise("stationary density")
-        if sde.structure.dimension > MOST_STATES:
-            raise SdeidError(
-                f"The stationary density is solved for up to {MOST_STATES} states. "
-                "Use stationary_density, which simulates that of the first two."
-            )
 
         def solve(grid: Grid) -> Array:
-            return Generator(sde, grid).stationary()
+            return absorbed.stationary(Generator(sde, grid))
 
         kept = sde.wells if covered is None else np.hstack([sde.wells, covered])
         try:
@@ -113,16 +115,47 @@ class Stationary:
                 f"This SDE has no stationary density. {error} Give it walls or a period if it has "
                 "them, or ask for a passage time."
             ) from None
-        if sde.structure.dimension == 2:  # the first grid's tails are too rough to cut close
+        if sde.structure.dimension == 2 and not sde.latent:  # the first grid's tails are rough
             grid = Grid(sde.structure, box, SIDES[2][2])
             box = trimmed(sde, grid, solve(grid), kept)
         solved = refined(sde, box, solve, _distance, least=2)
         return cls(sde, *_landscapes(solved))
 
+    @classmethod
+    def simulated(cls, sde: Held, kept: list[int]) -> Stationary:
+        """The marginal of the states `kept`, from histograms of paths that start all over the box.
+        The rough one is that of the half that started lowest, so it shows any memory of that."""
+        if len(kept) > MOST_STATES:
+            raise Unresolved
+        box = first_box(sde)
+        starts = probes(box.mean(0) + (box - box.mean(0)) / 2)[:, :PATHS]
+        stepper, snapshots = Stepper(sde, starts, 0), []
+        walkers = stepper.started(starts[:, starts[kept[0]].argsort()])
+        for step in range(STEPS):
+            walkers = stepper.advanced(sde, walkers)
+            snapshots += [walkers[kept]] if step >= STEPS // 2 and step % 3 == 0 else []
+        x, names = np.stack(snapshots, axis=2), tuple(sde.structure.states[j] for j in kept)
+        ends = np.quantile(x.reshape(len(kept), -1), [1e-5, 1 - 1e-5], axis=1)
+        ends = np.where(np.isin(names, sde.structure.angles), box[:, kept], ends)
+        grid = Grid(replace(sde.structure, states=names, walls=()), ends, BINS[len(kept)])
+
+        def histogram(x: Array) -> Landscape:
+            x = x.reshape(len(kept), -1)
+            counts = np.bincount(grid.nearest(x[:, grid.contains(x)]), minlength=grid.size)
+            return Landscape(grid, counts / counts.sum())
+
+        whole, half = histogram(x), histogram(x[:, : PATHS // 2])
+        if np.abs(whole.shares - half.shares).sum() > ROUGH / 2:
+            raise SdeidError(
+                "No grid resolves this SDE, and simulated paths are too slow to forget their "
+                "starts. Ask for passage times between its wells instead."
+            )
+        return cls(sde, whole, half)
+
     def redone(self, model: Held) -> Landscape:
         """For a model near this one, on the rough grid."""
         grid = self.rough.grid
-        return Landscape(grid, Generator(model, grid, self.sde.wells).stationary())
+        return Landscape(grid, absorbed.stationary(Generator(model, grid, self.sde.wells)))
 
     def marginal(self, kept: list[int]) -> Stationary:
         return replace(self, fine=self.fine.marginal(kept), rough=self.rough.marginal(kept))
@@ -137,9 +170,10 @@ class Stationary:
 
     def current(self, x: Array) -> Array:
         """J = f p − ∇·(D p), as (d, n)."""
-        grid = self.fine.grid
-        f, diffusivity = self.sde.fields(grid.nodes)
-        velocity, potential = mean_velocity(self.fine, f, diffusivity), self.potential(x)
+        grid, potential = self.fine.grid, self.potential(x)
+        layers = zip(self.fine.each_layer(), Generator(self.sde, grid).fields, strict=True)
+        flux = sum(own.shares * own.smooth * mean_velocity(own, *pair) for own, pair in layers)
+        velocity = flux / self.fine.shares.clip(1e-300)
         known = np.isfinite(potential)
         density = np.exp(-potential[known] - self.fine.floor) / grid.steps.prod()
         current = np.zeros_like(x)
@@ -166,92 +200,3 @@ def _distance(solved: Solved) -> float:
     shares = fine.grid.interpolation(rough.grid.nodes) @ fine.shares * ratio
     misses, weights = np.abs(shares - rough.shares), shares.clip(1e-6 * shares.max()) ** -0.7
     return float(max(misses.sum(), min(misses @ weights / (np.abs(shares) @ weights), ROUGH / 2)))
-
-
-@dataclass(frozen=True)
-class Barrier:
-    """The lowest pass from one minimum of the potential to a neighbouring one."""
-
-    start: tuple[float, ...]
-    saddle: tuple[float, ...]
-    end: tuple[float, ...]
-    height: Quantity  # of the saddle above the start
-
-
-def barriers(stationary: Stationary, kept: list[int], uncertainty: Uncertainty) -> list[Barrier]:
-    """Of the potential of the states `kept`. To first order a change of the model does not move
-    the heights by moving the points, so those stay where they are."""
-    own = stationary.marginal(kept)
-    resolved = np.isfinite(own.potential(own.fine.grid.nodes))
-    found = _passes(own.fine.grid, np.where(resolved, own.fine.heights, np.inf))
-    if not found:
-        return []
-    points = [[own.fine.stationary_point(node) for node in nodes] for nodes in found]
-    starts, saddles, ends = (np.hstack(column) for column in zip(*points, strict=True))
-
-    def heights(landscape: Landscape) -> Array:
-        return landscape.height(saddles) - landscape.height(starts)
-
-    values = heights(own.fine)
-    limits = np.stack([values, values])
-    if uncertainty.rank:
-        limits = uncertainty.linear_ends(
-            lambda model: heights(stationary.redone(stationary.sde.like(model)).marginal(kept))
-        )
-        limits = (limits + values - heights(own.rough)).clip(0)
-    places = zip(*(map(tuple, x.T.tolist()) for x in (starts, saddles, ends)), strict=True)
-    return [
-        Barrier(start, saddle, end, Quantity.spanning(value, *pair))
-        for (start, saddle, end), value, pair in zip(places, values, limits.T, strict=True)
-    ]
-
-
-def _passes(grid: Grid, heights: Array) -> list[tuple[int, int, int]]:
-    """The nodes of a minimum, a pass and a minimum, each way, for basins that touch.
-
-    Basins come from steepest descent. Three turns of a periodic state are laid side by side, so
-    that a well is the neighbour of its own image.
-    """
-    turns = [3 if periodic else 1 for periodic in grid.periodic]
-    origin = np.tile(np.arange(grid.size).reshape(grid.shape), turns)
-    shape, index = origin.shape, np.arange(origin.size).reshape(origin.shape)
-    padded, level = np.pad(index, 1, mode="edge"), heights[origin.ravel()]
-    neighbours = np.array(
-        [
-            padded[tuple(slice(k, k + n) for k, n in zip(offset, shape, strict=True))].ravel()
-            for offset in itertools.product((1, 0, 2), repeat=len(shape))
-        ]
-    )
-    basin = neighbours[level[neighbours].argmin(0), index.ravel()]
-    while not np.array_equal(basin, basin[basin]):
-        basin = basin[basin]
-    a, b = np.broadcast_to(index.ravel(), neighbours.shape).ravel(), neighbours.ravel()
-    border = (basin[a] != basin[b]) & (level[a] >= level[b]) & np.isfinite(level[a])
-    order = np.argsort(level[a[border]], kind="stable")
-    a, b = a[border][order], b[border][order]
-    first = np.sort(np.unique(np.sort([basin[a], basin[b]], axis=0), axis=1, return_index=True)[1])
-    # A minimum at the edge of what is resolved is no well, and nor is a mere ripple.
-    doubtful = ~np.isfinite(level[neighbours]).all(0)
-    merged: dict[int, int] = {}
-    found: dict[tuple[int, int], int] = {}
-
-    def root(node: int) -> int:
-        return root(merged[node]) if node in merged else node
-
-    for saddle, other in zip(a[first], b[first], strict=True):
-        deep, shallow = sorted((root(basin[saddle]), root(basin[other])), key=level.__getitem__)
-        if deep != shallow and (level[saddle] - level[shallow] < SHALLOW or doubtful[shallow]):
-            merged[shallow] = deep
-        elif deep != shallow:
-            found.setdefault((min(deep, shallow), max(deep, shallow)), saddle)
-    central = np.all(
-        np.indices(shape).reshape(len(shape), -1).T // grid.side == np.array(turns) // 2, 1
-    )
-    own = origin.ravel()
-    ways = {
-        (int(own[start]), int(own[saddle]), int(own[end]))
-        for pair, saddle in found.items()
-        for start, end in (pair, pair[::-1])
-        if central[start]
-    }
-    return sorted(ways)

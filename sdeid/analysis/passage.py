@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sdeid.analysis import splitting
+from sdeid.analysis.absorbed import Absorbed
 from sdeid.analysis.domain import (
     MOST_ROUNDS,
     Solved,
@@ -16,7 +17,7 @@ from sdeid.analysis.domain import (
     grown,
     refined,
 )
-from sdeid.analysis.generator import Absorbed, Generator, Unresolved
+from sdeid.analysis.generator import Generator, Unresolved
 from sdeid.analysis.grid import Grid
 from sdeid.analysis.held import Array, Held
 from sdeid.analysis.regions import Region
@@ -40,7 +41,8 @@ def committor(sde: Held, x: Array, source: Region, target: Region) -> Array:
         return Absorbed(Generator(sde, grid), np.minimum(*_on(grid, *levels)))
 
     def mass(grid: Grid) -> Array:
-        return either(grid).occupation(np.bincount(grid.nearest(starts), minlength=grid.size) * 1.0)
+        process = either(grid)
+        return process.occupation(process.generator.starting_at(starts))
 
     def solve(grid: Grid) -> Array:
         process = either(grid)
@@ -55,7 +57,7 @@ def committor(sde: Held, x: Array, source: Region, target: Region) -> Array:
                 box = enclosing(sde, box, mass)
             chances[between] = refined(sde, box, solve, distance, least=2).values.clip(0, 1)
         except Unresolved:
-            chances[between] = splitting.committor(sde, starts, *levels)
+            chances[between] = splitting.committor(sde, starts, *_turning(sde, box, *levels))
     return chances
 
 
@@ -76,7 +78,7 @@ def passage_time(
         back, there = (
             Absorbed(generator, level) for level in _on(grid, source.level, target.level)
         )
-        arrivals = grid.interpolation(start).toarray()[0]
+        arrivals = generator.starting_at(start)
         with contextlib.suppress(Unresolved):  # there may be no way back
             for _ in range(ROUND_TRIPS):
                 arrivals = back.arrivals(there.arrivals(arrivals))
@@ -85,7 +87,8 @@ def passage_time(
     try:
         return timed_on_grid(sde, box, start, target.level, mean_time, uncertainty)
     except Unresolved:
-        return splitting.passage_time(sde, start, source.level, target.level, uncertainty, seed)
+        home, goal = _turning(sde, box, source.level, target.level)
+        return splitting.passage_time(sde, start, home, goal, uncertainty, seed)
 
 
 def timed_on_grid(
@@ -100,7 +103,7 @@ def timed_on_grid(
 
     def mass(grid: Grid) -> Array:
         process = Absorbed(Generator(sde, grid), _on(grid, target)[0])
-        return process.occupation(grid.interpolation(start).toarray()[0])
+        return process.occupation(process.generator.starting_at(start))
 
     def distance(solved: Solved) -> float:
         fine, rough = solved.values[0], solved.rough_values[0]
@@ -157,6 +160,11 @@ def _in_turn(sde: Held, box: Array, x: Array) -> Array:
     angles = np.isin(sde.structure.states, sde.structure.angles)[:, None]
     low, high = box[..., None]
     return np.where(angles, low + (x - low) % (high - low), x)
+
+
+def _turning(sde: Held, box: Array, *levels: Level) -> list[Level]:
+    """For paths whose angles go round and round."""
+    return [lambda x, level=level: level(_in_turn(sde, box, x)) for level in levels]  # type: ignore[misc]
 
 
 def _on(grid: Grid, *levels: Level) -> list[Array]:

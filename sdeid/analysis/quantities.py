@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sdeid.analysis import entropy, landscape, passage, tipping
+from sdeid.analysis import entropy, passage, tipping
+from sdeid.analysis.barriers import Barrier, barriers
+from sdeid.analysis.generator import Unresolved
 from sdeid.analysis.held import Array, Held
-from sdeid.analysis.landscape import Barrier, Stationary
+from sdeid.analysis.landscape import Stationary
 from sdeid.analysis.regions import Region
 from sdeid.analysis.stable_states import StableState, stable_states
 from sdeid.analysis.uncertainty import Quantity, Uncertainty
@@ -53,13 +56,17 @@ class Analysable(SDE):
 
         def compute(points: Array) -> Array:
             covered = points if sde.structure.dimension == 1 else None
-            return Stationary.of(sde, covered).marginal(kept).potential(points)
+            try:
+                return Stationary.of(sde, covered).marginal(kept).potential(points)
+            except Unresolved:
+                return Stationary.simulated(sde, kept).potential(points)
 
         return self._on_rows(x, kept, compute)
 
     def current(self, x: Any, u: Any = None, t: Any = None) -> Any:
         """The stationary probability current f p − ∇·(G p) / 2: (n, d) to (n, d)."""
         sde = Held(self, u, t)
+        sde.require_no_jumps("a local current")
         return self._on_rows(x, self._indices(None), lambda x: Stationary.of(sde).current(x).T)
 
     def barriers(
@@ -67,7 +74,7 @@ class Analysable(SDE):
     ) -> list[Barrier]:
         """From each minimum of the potential to each neighbouring one: the pass and its height."""
         kept, stationary = self._indices(states), Stationary.of(Held(self, u, t))
-        return landscape.barriers(stationary, kept, self.parameter_uncertainty)
+        return barriers(stationary, kept, self.parameter_uncertainty)
 
     def stable_states(self, u: Any = None, t: Any = None, seed: int = 0) -> tuple[StableState, ...]:
         """The stable zeros of the drift, each with its mean time to reach another."""
@@ -126,16 +133,13 @@ class Analysable(SDE):
     ) -> Quantity:
         """The chance that a path from `x0` at time `t` has tipped by a time or a date, whether by
         the bifurcation or by the noise. `target` is the region that counts as tipped."""
-        region = None if target is None else Region.read(target, self._of_states, "target")
+        still = replace(self.structure, inputs={}, timed=False)
+        region = None if target is None else Region.read(target, still, "target")
         course = self._course(x0, u, t)
         if x0 is None and not self.visited:
             course = course.settled() or course
         end = self._instant(before, "before")
         return tipping.tipping_chance(course, end, region, self.parameter_uncertainty, seed)
-
-    @property
-    def _of_states(self) -> Any:
-        return Held(self, t=self.box[0, -1]).structure
 
     def _course(self, x0: Any, u: Any, t: Any) -> tipping.Course:
         d, timed = self.structure.dimension, self.structure.timed

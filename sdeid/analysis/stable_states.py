@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 from sdeid.analysis import splitting
+from sdeid.analysis.absorbed import Absorbed
 from sdeid.analysis.domain import first_box
 from sdeid.analysis.equilibria import linearised
-from sdeid.analysis.generator import Absorbed, Generator, Unresolved
+from sdeid.analysis.generator import Generator, Unresolved
 from sdeid.analysis.held import Array, Held
 from sdeid.analysis.passage import timed_on_grid
 from sdeid.analysis.predictive import CORE, residence_times, simulate_like
@@ -21,7 +22,9 @@ from sdeid.analysis.residuals import ResidualDiagnostics
 from sdeid.analysis.uncertainty import Quantity, Uncertainty
 from sdeid.errors import SdeidError
 
-QUICK_WORK = 60  # wells times parameters, up to which a fit solves for its escape times unasked
+QUICK_WORK = (
+    120  # wells × parameters × states², up to which a fit gives escape times their intervals
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class StableState:
 
 def stable_states(sde: Held, uncertainty: Uncertainty, seed: int = 0) -> tuple[StableState, ...]:
     """The stable zeros of the Itô drift in the box, each with its mean time to reach another."""
+    sde.require_one_regime("stable states")
     states = _located(sde, uncertainty)
     if len(states) < 2 or not sde.structure.noises:
         return states
@@ -58,19 +62,20 @@ def stable_states(sde: Held, uncertainty: Uncertainty, seed: int = 0) -> tuple[S
 def quick_stable_states(
     diagnostics: ResidualDiagnostics, uncertainty: Uncertainty, seed: int
 ) -> tuple[StableState, ...]:
-    """What every fit reports, at the inputs' usual values; a model that depends on time has none.
+    """What every fit reports, at the inputs' usual values; none with time dependence or regimes.
 
     Escape times that would take long to solve for are counted in a simulation, with no interval.
     """
     structure = diagnostics.model.structure
-    if structure.timed:
+    if structure.timed or diagnostics.model.latent.regimes > 1:
         return ()
     sde = Held(diagnostics.model)
     states = _located(sde, uncertainty)
     if len(states) < 2 or not diagnostics.model.noise_functions:
         return states
-    if structure.dimension <= 2:
-        cheap = structure.dimension == 1 or len(states) * uncertainty.rank <= QUICK_WORK
+    if structure.dimension + bool(sde.latent) <= 2:
+        work = len(states) * uncertainty.rank * (structure.dimension + bool(sde.latent)) ** 2
+        cheap = work <= QUICK_WORK
         known = uncertainty if cheap else replace(uncertainty, rank=0)
         with contextlib.suppress(SdeidError), warnings.catch_warnings(action="ignore"):
             times = [_escape(sde, k, known, None) for k in range(len(states))]
@@ -118,15 +123,14 @@ def _escape(sde: Held, k: int, uncertainty: Uncertainty, seed: int | None) -> Qu
     def mean_time(generator: Generator) -> float:
         grid = generator.grid
         process = Absorbed(generator, target(grid.nodes))
-        return float((grid.interpolation(start) @ process.exit_time())[0])
+        return float(generator.starting_at(start) @ process.exit_time())
 
     try:
         return timed_on_grid(sde, first_box(sde), start, target, mean_time, uncertainty)
     except Unresolved:
         if seed is None:
             raise
-        home = functools.partial(_beyond_core, sde, [k])
-        return splitting.passage_time(sde, start, home, target, uncertainty, seed)
+        return splitting.passage_time(sde, start, None, target, uncertainty, seed)
 
 
 def _others(sde: Held, k: int) -> Callable[[Array], Array]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from sdeid.analysis.bifurcation import Scan, scan
 from sdeid.analysis.density import Density, Stationary, stationary_density
+from sdeid.analysis.domain import Unconfined
 from sdeid.analysis.equilibria import Equilibrium, equilibria
 from sdeid.analysis.escape import Escape, Exit, simulate_escape, solve_escape
 from sdeid.errors import SdeidError, is_number, unknown
@@ -101,7 +102,10 @@ class Survey:
         if self.escape:
             self._escape(self.escape, both, seed, findings)
         if self.density:
-            self._density(self.density, both, seed, findings)
+            try:
+                self._density(self.density, both, seed, findings)
+            except Unconfined:  # a poor model must not cost the run its other results
+                findings.beyond_data.append("the stationary density, which does not exist")
         return findings
 
     def _escape(self, escape: Escape, both: tuple[SDE, SDE], seed: int, findings: Findings) -> None:

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from sdeid.analysis import splitting
+from sdeid.analysis.absorbed import Absorbed
 from sdeid.analysis.domain import Unconfined, enclosing, first_box
 from sdeid.analysis.equilibria import equilibria, newton
-from sdeid.analysis.generator import Absorbed, Generator, Unresolved
+from sdeid.analysis.generator import Generator, Unresolved
 from sdeid.analysis.grid import Grid
 from sdeid.analysis.held import Array, Held
 from sdeid.analysis.passage import box_with
@@ -37,7 +38,7 @@ JUMP = 0.05  # of the box: an equilibrium that moves further at once may be anot
 PRECISION = 1e-7  # of the range of times
 PHASES = 8  # over which a forcing is averaged
 STEPS, STEPS_A_PERIOD, MOST_STEPS = 48, 12, 5000  # of the Fokker–Planck equation
-SIDES = {1: 200, 2: 40, 3: 16}
+SIDES = {1: 200, 2: 32}
 QUANTILES = 11  # of the parameters, over which a chance is averaged
 PATHS = 4000
 NORMAL_FORM_LEVEL = 0.001  # the chance of rejecting it where it holds
@@ -71,7 +72,9 @@ class Course:
 
     def settled(self) -> Course | None:
         """From the nearest stable state, if there is one."""
-        wells = self.held(self.time).wells
+        now = self.held(self.time)
+        now.require_one_regime("tipping point")
+        wells = now.wells
         if not wells.size:
             return None
         apart = self.sde.structure.wrapped(torch.from_numpy(wells - self.state[:, None])).numpy()
@@ -253,11 +256,13 @@ def _time_steps(course: Course, before: float) -> Array:
 
 
 def _grid(course: Course, box: Array, level: splitting.Level, before: float) -> Grid:
+    if len(course.state) not in SIDES:
+        raise Unresolved
     for held in map(course.held, np.linspace(course.time, before, 3)):
 
         def mass(grid: Grid, held: Held = held) -> Array:
             process = Absorbed(Generator(held, grid), level(grid.nodes))
-            return process.occupation(grid.interpolation(course.state[:, None], 2).toarray()[0])
+            return process.occupation(process.generator.starting_at(course.state[:, None]))
 
         try:
             box = enclosing(held, box, mass)
@@ -269,24 +274,26 @@ def _grid(course: Course, box: Array, level: splitting.Level, before: float) -> 
 def _absorbed_by(course: Course, grid: Grid, level: splitting.Level, times: Array) -> float:
     """From ∂p/∂t = Lᵀp, with L held at the middle of each step."""
     levels = level(grid.nodes)
-    shares, gone = grid.interpolation(course.state[:, None], 2).toarray()[0], 0.0
+    shares, gone = None, 0.0
     for start, end in itertools.pairwise(times):
         generator = Generator(course.held((start + end) / 2), grid, grid.nodes[:, :0])
+        shares = generator.starting_at(course.state[:, None]) if shares is None else shares
         shares, absorbed = Absorbed(generator, levels).after(shares, end - start)
         gone += absorbed
     return min(max(gone, 0.0), 1.0)
 
 
 def _simulated(course: Course, level: splitting.Level, before: float, seed: int) -> float:
-    x = np.repeat(course.state[:, None], PATHS, axis=1)
-    stepper = splitting.Stepper(course.held(course.time), x[:, :1], seed)
+    stepper = splitting.Stepper(course.held(course.time), course.state[:, None], seed)
+    x = stepper.started(np.repeat(course.state[:, None], PATHS, axis=1))
     count = math.ceil((before - course.time) / stepper.step)
     if count > splitting.MOST_STEPS:
         raise SdeidError("That time is too far ahead to simulate. Give an earlier one.")
     stepper.step = (before - course.time) / count
     for k in range(count):
-        was, x = x, stepper.advanced(course.held(course.time + (k + 0.5) * stepper.step), x)
-        x = x[:, ~stepper.entered(level, was, x)]
+        held = course.held(course.time + (k + 0.5) * stepper.step)
+        was, x = x, stepper.advanced(held, x)
+        x = x[:, ~stepper.entered(held, level, was, x)]
         if not x.size:
             break
     return 1 - x.shape[1] / PATHS

@@ -41,10 +41,24 @@ def long_run_figure(
             memory.plot(lags, curves[j], **LOOKS[name])
         memory.axhline(0, **style.GUIDE)
         memory.set(xlabel=f"lag{unit}", ylabel=f"autocorrelation of {structure.states[j]}")
+    notes = _held_inputs(simulation.tracks, structure.inputs, bool(stable))
     if simulation.lost:
-        figure.supxlabel(f"{simulation.lost:.1%} of the simulated paths ran far beyond the data.")
+        notes.append(f"{simulation.lost:.1%} of the simulated paths ran far beyond the data.")
+    if notes:
+        figure.supxlabel("\n".join(notes), fontsize="medium")
     style.legend(figure)
     return figure
+
+
+def _held_inputs(simulated: Tracks, usual: dict[str, float], marked: bool) -> list[str]:
+    """A simulated path keeps the inputs of the row that it starts from."""
+    notes = []
+    for (name, value), held in zip(usual.items(), simulated.inputs, strict=True):
+        low, high = (f"{float(end):.3g}" for end in held.aminmax())
+        where = low if low == high else f"one of the data's values, from {low} to {high}"
+        marks = f" Stable states are at {name} = {value:.3g}." if marked else ""
+        notes.append(f"Each simulated path holds {name} at {where}.{marks}")
+    return notes
 
 
 def _draw_densities(panel: Axes, samples: dict[str, np.ndarray]) -> None:

@@ -22,6 +22,8 @@ DISTINCT = 1e-7  # the share of a term's information that the others must leave
 def omitted_terms(fit: Fit) -> OmittedTerms | None:
     """One Newton step to the model that has them all, from the scores of the fit's last pass."""
     model, chosen = fit.model, fit.model.chosen()
+    if model.sde.latent.regimes > 1:
+        return None
     _, gradient, information = fit.point.quadratic.moved(model.theta() - fit.point.model.theta())
     gradient = gradient + fit.prior.precision * model.theta()
     information, free = information + fit.prior.precision.diag(), model.directions(chosen)
