@@ -6,10 +6,10 @@ import functools
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
 from sdeid.analysis.assessment import Assessment
+from sdeid.analysis.draws import parameter_uncertainty
 from sdeid.analysis.quantities import Analysable
 from sdeid.analysis.smoothing import smoothed_table
 from sdeid.analysis.uncertainty import Uncertainty
@@ -101,19 +101,15 @@ class Result(Analysable):
     @functools.cached_property
     def parameter_uncertainty(self) -> Uncertainty:
         """What `draws` and every interval of a derived quantity come from."""
-        model, estimate = self.model, self.estimate and replace(self.estimate, omitted=None)
-        if model.posterior is None:
+        if self.model.posterior is None:
             return super().parameter_uncertainty
-        mean, covariance, size = model.theta(), model.posterior, len(model.posterior)
-        if omitted := self.estimate and self.estimate.omitted:
-            mean = torch.cat([mean, omitted.mean])
-            covariance = torch.block_diag(covariance, omitted.covariance)
+        estimate = self.estimate or Estimate()
 
-        def build(theta: Tensor) -> Result:
-            drawn = model.with_theta(theta[:size])
-            return Result(omitted.added_to(drawn, theta[size:]) if omitted else drawn, estimate)
+        def drawn(model: StateSpaceModel) -> Result:
+            known = Estimate(model.observation, order=estimate.order)
+            return Result(model.sde, replace(known, period_errors=estimate.period_errors))
 
-        return Uncertainty.of(build, mean, covariance)
+        return parameter_uncertainty(self.state_space, estimate, drawn)
 
     @property
     def visited(self) -> tuple[tuple[float, ...], ...]:

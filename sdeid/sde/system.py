@@ -45,7 +45,7 @@ class System(SDE):
         self._regimes: tuple[System, ...] = (self,)
         if definition.regimes:
             definitions = regime_definitions(definition)
-            self._regimes = tuple(System(own, whole) for own in definitions)
+            self._regimes = tuple(type(self)(own, whole) for own in definitions)
             definition = definitions[0]
             if len({regime.structure.noises for regime in self._regimes}) > 1:
                 raise SdeidError("The regimes differ in their number of noises. Pad them with 0.")

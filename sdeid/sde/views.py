@@ -67,7 +67,11 @@ def middle_time(sde: SDE) -> float:
 
 def analysis_time(sde: SDE, t: Any) -> Tensor | None:
     """The one time at which an analysis holds the SDE."""
-    if t is None and sde.structure.timed:
+    structure = sde.structure
+    varies = structure.trend or structure.forcing or isinstance(sde.latent.chain, Changes)
+    if t is None and structure.timed and not varies:
+        t = middle_time(sde)
+    elif t is None and structure.timed:
         t = middle_time(sde)
         message = (
             f"This SDE depends on time, and is frozen at t = {t:.10g}. Choose another with t=."
