@@ -79,9 +79,9 @@ class Stepper:
         return 2 * was.clip(0) * now <= variances * self.random.exponential(size=len(now))
 
 
-def committor(sde: Held, starts: Array, source: Level, target: Level, seed: int = 0) -> Array:
+def committor(sde: Held, starts: Array, source: Level, target: Level) -> Array:
     """The share of the paths from each start that reach the target first, good to about 0.01."""
-    stepper, count = Stepper(sde, starts, seed), starts.shape[1]
+    stepper, count = Stepper(sde, starts, 0), starts.shape[1]
     origin, wins = np.repeat(np.arange(count), PATHS), np.zeros(count)
     x = stepper.started(starts[:, origin])
     for _ in range(MOST_STEPS):
@@ -191,5 +191,5 @@ def passage_time(
         reach = sampled_reach(np.array(drawn) - centre)
     else:
         reach = sampled_reach(np.array(fluxes) / np.mean(fluxes) - 1) / math.sqrt(RUNS - 1)
-    reach = math.hypot(reach, STEP_ERROR)
+    reach = np.hypot(reach, STEP_ERROR)
     return Quantity(*np.exp(centre + np.array([0, -reach, reach])).tolist())

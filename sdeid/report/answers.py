@@ -47,7 +47,8 @@ def sentences(result: Result) -> Iterator[str]:
         yield "The occupied stable state does not tip, as far as the model's trend shows."
     elif "tipping_time" in run:
         time = _quantity(run["tipping_time"])
-        yield f"If the trend goes on, the occupied stable state is lost at t = {time}.{_dates(time, unit)}"
+        dates = _dates(time, unit)
+        yield f"If the trend goes on, the occupied stable state is lost at t = {time}.{dates}"
     if chance := run.get("tipping_chance"):
         event = f"reaching {chance['target']}" if chance["target"] else "tipping"
         yield f"The chance of {event} before {chance['before']} is {_quantity(chance)}."

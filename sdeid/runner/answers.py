@@ -84,7 +84,8 @@ class Questions:
         asked += [] if self.before is None else ["tipping_time", "tipping_chance"]
         if self.at and not result.structure.timed and "stable_states" not in asked:
             offered = [*offered, "stable_states"]
-        answers, metrics = _Answers(self, result, record, seed), {}
+        answers = _Answers(self, result, record, seed)
+        metrics: Metrics = {}
         for name in dict.fromkeys([*asked, *offered]):
             try:
                 with _warnings_logged(every or name in asked):
@@ -99,6 +100,13 @@ class Questions:
 
 
 QUESTION_KEYS = [field.name for field in fields(Questions)]
+
+
+def answer(config: Config, record: Record) -> Metrics:
+    """The metrics of the record's result, which also takes on any stable states asked for."""
+    assert record.result
+    record.result, metrics = Questions.of(config).answered(record.result, record, config.seed)
+    return metrics
 
 
 def _quick(result: Result) -> list[str]:
