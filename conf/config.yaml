@@ -56,6 +56,13 @@ conserved: null # false keeps a state that the others fix
 domain: null # for mode=suggest: {name: [low, high]}
 starts: null # for mode=simulate: a CSV file of starting points, such as next_starts.csv
 
+# Derived quantities, each with its 95% interval.
+quantities: null # all, false, or some of [potential,barriers,stable_states,entropy_production,tipping_time]
+source: null # with target, a passage time: "x < -1"
+target: null
+before: null # a time or a date, for the chance of tipping before it
+at: null # the values at which inputs and the time are held: {D: 0.05, t: 100}
+
 # A null takes the system's own value, or else one chosen from the system.
 simulation:
   method: null # euler, milstein, midpoint, rk4, rk4_levy or split

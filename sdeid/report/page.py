@@ -33,7 +33,11 @@ def write_run_report(
             "notes": [printing.convention(model), *result.remarks],
             "constants": tables.constants_table(printing.constants(model)),
         }
-    sections = [prose.stable_states(result), *reversed(prose.about_the_data(result))]
+    sections = [
+        prose.stable_states(result),
+        prose.derived(result),
+        *reversed(prose.about_the_data(result)),
+    ]
     write_report(
         folder,
         title,

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from sdeid.analysis.stable_states import StableState
 from sdeid.optim.selector import Trial
+from sdeid.report import answers
 from sdeid.result.result import Result
 
 SHOWN_STATES = 8
@@ -22,7 +22,11 @@ def sections(result: Result | None, metrics: dict[str, Any]) -> list[Section]:
         found = [*about_the_data(result), candidates(result)]
         if (result.estimate or result.reading) and "next_starts" not in metrics:
             found.append(Section(equation_heading(result), result.description))
-        found += [stable_states(result), Section("Verdict", [verdict.text] if verdict else [])]
+        found += [
+            stable_states(result),
+            derived(result),
+            Section("Verdict", [verdict.text] if verdict else []),
+        ]
     starts = [
         "  ".join(f"{name} = {value:.6g}" for name, value in start.items())
         for start in metrics.get("next_starts", [])
@@ -47,10 +51,14 @@ def candidates(result: Result) -> Section:
 
 def stable_states(result: Result) -> Section:
     states = result.assessment.stable_states if result.assessment else ()
-    lines = [_stable_state(state) for state in states[:SHOWN_STATES]]
+    lines = [answers.stable_state(state) for state in states[:SHOWN_STATES]]
     if len(states) > SHOWN_STATES:
         lines.append(f"and {len(states) - SHOWN_STATES} more")
-    return Section("Stable states", lines)
+    return Section(answers.heading("Stable states", result), lines)
+
+
+def derived(result: Result) -> Section:
+    return Section(answers.heading("Derived quantities", result), list(answers.sentences(result)))
 
 
 def print_sections(shown: list[Section]) -> None:
@@ -61,10 +69,3 @@ def print_sections(shown: list[Section]) -> None:
 def _trial(trial: Trial) -> str:
     gain = "diverged" if trial.gain is None else f"{trial.gain:+.1f}"
     return f"{trial.name}: {gain}, {'taken' if trial.accepted else 'not taken'}"
-
-
-def _stable_state(stable: StableState) -> str:
-    where = ", ".join(f"{x:.12g}" for x in stable.state)
-    if stable.escape_time is None:
-        return f"({where})"
-    return f"({where}), left for another after a mean time of {stable.escape_time:.3g}"

@@ -75,6 +75,8 @@ def _quoted(override: str, sweep: bool) -> str:
         return override
     if key in ("sep", "decimal") and (len(value) == 1 or value == r"\t"):
         return f"{key}='{value}'"
+    if key in ("source", "target") and "'" not in value and not (sweep and "," in value):
+        return f"{key}='{value}'"
     if not TEXT_KEY.fullmatch(key) and key not in PATH_KEYS:
         return override
     if sweep and _OTHER_SWEEP.fullmatch(value):

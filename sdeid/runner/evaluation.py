@@ -7,6 +7,7 @@ from sdeid.analysis.errors import field_errors, structure_errors
 from sdeid.analysis.survey import Findings
 from sdeid.report.view import Trace
 from sdeid.result.result import Result
+from sdeid.runner.answers import answer
 from sdeid.runner.black_box import Judge
 from sdeid.runner.export import export_equations
 from sdeid.runner.plan import Subject
@@ -38,7 +39,7 @@ def evaluate(
         metrics = structure_errors(subject.system, model, subject.view.region) | metrics
         survey = subject.survey.tiny() if config.preset == "smoke" else subject.survey
         findings = survey.of(subject.system, model, config.seed)
-        metrics |= findings.metrics()
+        metrics |= findings.metrics() | answer(config, record)
     worst = max(metrics["drift_error"], metrics.get("covariance_error", 0))
     if worst > POOR_ERROR and config.preset != "smoke":
         log.warning(
@@ -66,7 +67,7 @@ def _evaluate_held_out(
         model, record.result = result.model, result
         export_equations(model, record.folder)
         held_out = Judge(config, subject, record.folder).compare(model)
-        metrics = (held_out.metrics() if held_out else {}) | known
+        metrics = (held_out.metrics() if held_out else {}) | known | answer(config, record)
     if not held_out and config.run:
         log.warning("The run kept no held-out paths. To score it, add system.simulator=<name>.")
     excess = metrics.get("held_out_error", 0) - metrics.get("held_out_floor", 0)

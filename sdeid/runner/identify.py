@@ -7,6 +7,7 @@ from sdeid.analysis.errors import field_errors, structure_errors
 from sdeid.data.measurements import Measurements
 from sdeid.learners.snapshots import misfit_of
 from sdeid.result.result import Result
+from sdeid.runner.answers import answer
 from sdeid.runner.assessing import assessed, reading_of, result_of
 from sdeid.runner.export import export_equations
 from sdeid.runner.fitting import Fitting, fit_measurements
@@ -53,13 +54,14 @@ def appraise(
         unseen = config.mode == "evaluate" and "data" in record.labels["overrides"]
         result = replace(result, reading=reading_of(data))
         record.result, diagnostics, checks = assessed(result, data, config.seed, unseen)
+        usual = record.result.assessment
+        metrics = metrics | answer(config, record)
 
     def figures() -> Figures:
         from sdeid.report import measured
 
-        assert record.result
-        assert record.result.assessment
-        stable, unit = record.result.assessment.stable_states, model.structure.time_unit
+        assert usual
+        stable, unit = usual.stable_states, model.structure.time_unit
         return measured.figures(diagnostics, checks, stable, data.labels, unit, config.seed)
 
     report(config, record, metrics, figures)
@@ -86,6 +88,7 @@ def identify_snapshots(
         metrics = {"misfit": misfit_of(given.model, data.snapshots)}
     with record.stage("evaluate"):
         model, record.result = result.model, result
+        metrics |= answer(config, record)
         export_equations(model, record.folder)
         if subject and subject.has_truth:
             metrics |= field_errors(subject.system, model)

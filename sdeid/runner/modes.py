@@ -14,6 +14,7 @@ from sdeid.learners.base import Training
 from sdeid.models.printing import CONFOUNDED
 from sdeid.result.result import Result
 from sdeid.result.storage import load_model
+from sdeid.runner.answers import QUESTION_KEYS, Questions
 from sdeid.runner.black_box import for_few_starts
 from sdeid.runner.choices import TRANSITION_KEYS
 from sdeid.runner.design_options import design_metrics
@@ -59,7 +60,9 @@ def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
         return functools.partial(evaluate, config, subject, model, record, {}, None)
     if config.system.get("simulator") and "sampler" not in record.labels["overrides"]:
         config.sampler = for_few_starts(config.sampler)
-    return functools.partial(_train, config, Plan.simulating(config), record)
+    plan = Plan.simulating(config)
+    Questions.of(config).check(plan.subject.system.structure)
+    return functools.partial(_train, config, plan, record)
 
 
 def _check_keys(config: Config, typed: list[str]) -> None:
@@ -77,6 +80,7 @@ def _check_keys(config: Config, typed: list[str]) -> None:
     for keys, apply, where in (
         (SOURCE_KEYS, measured or mode in ON_SAVED_DATA, "with data=<file>, outside mode=simulate"),
         (TRANSITION_KEYS, "order" in config.learner, "to learner=transition"),
+        (QUESTION_KEYS, mode in ("train", "evaluate"), "to a fit and to mode=evaluate"),
         (["starts"], mode == "simulate", "to mode=simulate"),
         (["domain"], mode == "suggest", "to mode=suggest"),
         (["sampler"], not measured or mode == "suggest", "to simulations and to mode=suggest"),
@@ -131,6 +135,7 @@ def _prepare_measured(
     with record.stage("read"):
         samples = SnapshotData.of(source, learner, training.families[0], structure)
         data = samples or Measurements.of(source, structure)
+    Questions.of(config).check(model.structure if model else data.structure)
     if isinstance(data, SnapshotData):
         if config.mode in ("suggest", "smooth"):
             raise SdeidError(f"mode={config.mode} needs tracks, not snapshots.")

@@ -78,6 +78,11 @@ class Config:
     conserved: Any
     domain: dict[str, Any] | None
     starts: str | None
+    quantities: Any
+    source: str | None
+    target: str | None
+    before: Any
+    at: dict[str, Any] | None
     system: dict[str, Any]
     sampler: dict[str, Any]
     design: dict[str, Any]
