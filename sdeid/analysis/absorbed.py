@@ -7,12 +7,11 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 from scipy.linalg import solve_triangular
 from scipy.sparse.linalg import LinearOperator, gmres, splu
 
-from sdeid.analysis.generator import MOST_STATES, Generator, Unresolved
+from sdeid.analysis.generator import MOST_STATES, Generator, Moves, Unresolved
 from sdeid.analysis.held import Array
 
 NEAREST = 1e-6  # the share of a cell within which a node counts as on a region's boundary
@@ -28,7 +27,10 @@ def stationary(generator: Generator) -> Array:
     for _ in range(2):  # a node that is hardly ever visited costs digits, so try a better one
         at_home = np.arange(generator.size) == home
         visits = Absorbed(generator, np.where(at_home, 0.0, 1.0), sharp=False)
-        times = visits.occupation(at_home @ generator.wide + at_home @ generator.leaps) + at_home
+        times = (
+            visits.occupation(generator.wide.inflow(at_home) + generator.leaps.inflow(at_home))
+            + at_home
+        )
         if np.abs(times).max() < 1e6:
             break
         home = np.abs(times).argmax()
@@ -45,14 +47,14 @@ class Absorbed:
 
     def __init__(self, generator: Generator, level: Array, sharp: bool = True) -> None:
         self.generator, self.level = generator, np.resize(level, generator.size)
-        self.free = self.level > 0
-        rates = generator.wide
+        self.free, local = self.level > 0, generator.wide
         if sharp:
-            near = (abs(rates) @ ~self.free > 0).astype(float)
-            rates = sparse.diags_array(1 - near) @ rates
-            rates += sparse.diags_array(near) @ generator.narrow
-        self.matrix, self.crossings, self.landings = self._split(rates)
-        self.exits = self.crossings + self.landings
+            near = np.zeros_like(self.free)
+            near[local.start[~self.free[local.end]]] = True
+            narrow = generator.narrow.among(near[generator.narrow.start])
+            local = Moves.joined(local.among(~near[local.start]), narrow)
+        self.moves, self.crossings, self.landings = self._split(local)
+        self.exits = Moves.joined(self.crossings, self.landings)
 
     def exit_time(self) -> Array:
         """L T = −1, and T = 0 in the region."""
@@ -61,7 +63,7 @@ class Absorbed:
     def chance(self, values: Array) -> Array:
         """L q = 0, and q = `values` in the region."""
         inside = np.where(self.free, 0, np.resize(values, len(self.free)))
-        return self._solve(self.exits @ inside, transposed=False) + inside
+        return self._solve(self.exits.outflow(len(inside), inside), transposed=False) + inside
 
     def occupation(self, start: Array) -> Array:
         """The mean time spent in each cell, from a distribution of starts."""
@@ -69,56 +71,46 @@ class Absorbed:
 
     def arrivals(self, start: Array) -> Array:
         """Where the region is entered. Each place is shared between the nodes to either side."""
-        exits, size, times = self.crossings.tocoo(), len(self.free), self.occupation(start)
-        flux = times[exits.row] * exits.data
-        share = self._crossing(exits.row, exits.col)
-        outer = np.bincount(exits.row, flux * (1 - share), size)
-        places = outer + np.bincount(exits.col, flux * share, size) + times @ self.landings
+        crossings, times = self.crossings, self.occupation(start)
+        inner = crossings._replace(rate=crossings.rate * self._share(crossings))
+        outer = (crossings.outflow(len(times)) - inner.outflow(len(times))) * times
+        places = outer + inner.inflow(times) + self.landings.inflow(times)
         return places / places.sum()
 
     def after(self, start: Array, duration: float) -> tuple[Array, float]:
         """The distribution a time later, and the probability absorbed by then, by one step of
         Alexander's implicit Runge–Kutta method, which is of second order and L-stable."""
-        share, start = 1 - math.sqrt(0.5), start * self.free
-        solve = _solver(sparse.eye_array(len(start)) + share * duration * self.matrix, None)
-        first = solve(start, True)
-        second = solve(start + (1 - share) / share * (first - start), True)
-        return second, duration * float(((1 - share) * first + share * second) @ self.exits.sum(1))
+        share, nodes = 1 - math.sqrt(0.5), np.flatnonzero(self.free)
+        rate, (first, second) = 1 / (share * duration), np.zeros((2, len(start)))
+        solve = _solver(_negated(self.moves, nodes, len(start), rate), None)
+        first[nodes] = solve(rate * start[nodes], True)
+        second[nodes] = solve(rate * (start + (1 - share) / share * (first - start))[nodes], True)
+        return second, duration * self.exits.inflow((1 - share) * first + share * second).sum()
 
     def at(self, solution: Array, x: Array) -> Array:
         """A solution between the nodes, at states outside the region. It has a kink at the
         boundary, so the nodes just inside first take the values that continue it straight."""
-        exits, size = self.crossings.tocoo(), len(self.free)
-        share = self._crossing(exits.row, exits.col)
-        weights = np.abs(exits.data) * share**3
-        beyond = (solution[exits.col] - solution[exits.row]) * (1 / share - 1)
-        change = np.bincount(exits.col, weights * beyond, size)
-        change = change / np.bincount(exits.col, weights, size).clip(1e-300)
+        (outer, inner, rate), size = self.crossings, len(self.free)
+        share = self._share(self.crossings)
+        weights = np.abs(rate) * share**3
+        beyond = (solution[inner] - solution[outer]) * (1 / share - 1)
+        change = np.bincount(inner, weights * beyond, size)
+        solution = solution + change / np.bincount(inner, weights, size).clip(1e-300)
         grid, shares = self.generator.grid, self.generator.shares
-        return grid.interpolation(x, points=2) @ (
-            shares @ (solution + change).reshape(-1, grid.size)
-        )
+        return grid.interpolation(x, points=2) @ (shares @ solution.reshape(-1, grid.size))
 
-    def _crossing(self, outer: NDArray[np.intp], inner: NDArray[np.intp]) -> Array:
-        return np.maximum(self.level[outer] / (self.level[outer] - self.level[inner]), NEAREST)
+    def _share(self, crossings: Moves) -> Array:
+        """Of each move's length, up to the boundary."""
+        outer, inner = self.level[crossings.start], self.level[crossings.end]
+        return np.maximum(outer / (outer - inner), NEAREST)
 
-    def _split(self, rates: sparse.csr_array) -> tuple[sparse.csr_array, ...]:
-        """−L among the free nodes; and the rates into the region, across its boundary and by
-        leaps."""
-        parts = []
-        for local, entries in ((True, rates.tocoo()), (False, self.generator.leaps.tocoo())):
-            moves = self.free[entries.row] & (entries.row != entries.col)
-            row, col, rate = entries.row[moves], entries.col[moves], entries.data[moves]
-            leaves = ~self.free[col]
-            if local:
-                rate[leaves] /= self._crossing(row[leaves], col[leaves])
-            parts += [
-                sparse.csr_array((rate[some], (row[some], col[some])), shape=rates.shape)
-                for some in (~leaves, leaves)
-            ]
-        steps, crossings, leaps, landings = parts
-        total = sum(part.sum(1) for part in parts)
-        return sparse.diags_array(total) - steps - leaps, crossings, landings
+    def _split(self, local: Moves) -> tuple[Moves, Moves, Moves]:
+        """All the moves from the free nodes; those across the boundary; and the leaps over it."""
+        local, leaps = (m.among(self.free[m.start]) for m in (local, self.generator.leaps))
+        crossings = local.among(~self.free[local.end])
+        crossings = crossings._replace(rate=crossings.rate / self._share(crossings))
+        moves = Moves.joined(local.among(self.free[local.end]), crossings, leaps)
+        return moves, crossings, leaps.among(~self.free[leaps.end])
 
     @functools.cached_property
     def _reduced(self) -> _Reduced:
@@ -126,7 +118,7 @@ class Absorbed:
         layers = np.arange(0, generator.size, grid.size)
         anchors = np.unique(np.add.outer(layers, grid.nearest(generator.anchors)))
         rough = self._split(generator.narrow)[0] if len(grid.shape) == MOST_STATES else None
-        return _Reduced(self, anchors[self.free[anchors]], rough)
+        return _Reduced(self.moves, self.free, anchors[self.free[anchors]], rough)
 
     def _solve(self, source: Array, transposed: bool) -> Array:
         with np.errstate(all="ignore"):
@@ -144,20 +136,25 @@ class _Reduced:
     a subtraction (Grassmann, Taksar and Heyman, Oper. Res. 33, 1985).
     """
 
-    def __init__(
-        self, process: Absorbed, anchors: NDArray[np.intp], rough: sparse.csr_array | None
-    ) -> None:
-        rest, matrix = np.setdiff1d(np.flatnonzero(process.free), anchors), process.matrix.tocsr()
-        self.rest, self.anchors = rest, anchors
-        rows = matrix[rest]
-        self.inner = _solver(rows[:, rest], None if rough is None else rough.tocsr()[rest][:, rest])
-        if not len(anchors):
+    def __init__(self, moves: Moves, free: Array, anchors: Array, rough: Moves | None) -> None:
+        size, count = len(free), len(anchors)
+        # The anchors are numbered from zero, and the region follows them as one more.
+        labels = np.where(free, -1, count)
+        labels[anchors] = range(count)
+        self.rest, self.anchors = np.flatnonzero(labels < 0), anchors
+        self.inner = _solver(
+            _negated(moves, self.rest, size), rough and _negated(rough, self.rest, size)
+        )
+        if not count:
             return
-        leaving, self.outward = process.exits.sum(1), -matrix[anchors][:, rest]
-        sources = np.column_stack([-rows[:, anchors].toarray(), leaving[rest]])
-        reached = np.column_stack([self.inner(source, False) for source in sources.T])
-        direct = np.column_stack([-matrix[anchors][:, anchors].toarray(), leaving[anchors]])
-        rates, self.reached = direct + self.outward @ reached, reached[:, :-1]
+        inward, outward = np.zeros((size, count + 1)), np.zeros((count, size))
+        start, end, rate = moves.among(labels[moves.end] >= 0)
+        np.add.at(inward, (start, labels[end]), rate)
+        start, end, rate = moves.among(labels[moves.start] >= 0)
+        np.add.at(outward, (labels[start], end), rate)
+        reached = np.column_stack([self.inner(source, False) for source in inward[self.rest].T])
+        self.outward, self.reached = outward[:, self.rest], reached[:, :-1]
+        rates = inward[anchors] + self.outward @ reached
         self.lower, self.upper = np.eye(len(anchors)), np.zeros((len(anchors),) * 2)
         for k in range(len(anchors)):
             total = rates[k, k + 1 :].sum()
@@ -186,13 +183,23 @@ class _Reduced:
         return solution
 
 
+def _negated(moves: Moves, nodes: Array, size: int, decay: float = 0.0) -> sparse.csc_array:
+    """decay − L, among these nodes."""
+    places, own = np.full(size, -1), np.arange(len(nodes))
+    places[nodes] = own
+    among = Moves(places[moves.start], places[moves.end], -moves.rate)
+    diagonal = Moves(own, own, decay + moves.outflow(size)[nodes])
+    start, end, rate = Moves.joined(among.among((among.start >= 0) & (among.end >= 0)), diagonal)
+    return sparse.csc_array((rate, (start, end)), shape=(len(nodes),) * 2)
+
+
 def _solver(
-    matrix: sparse.csr_array, rough: sparse.csr_array | None
+    matrix: sparse.csc_array, rough: sparse.csc_array | None
 ) -> Callable[[Array, bool], Array]:
     """By sparse LU. Where that would fill in too far, by GMRES with the LU of a `rough` matrix."""
     try:
         factors = splu(
-            (matrix if rough is None else rough).tocsc(),
+            matrix if rough is None else rough,
             permc_spec="MMD_AT_PLUS_A",
             diag_pivot_thresh=1e-3,
             options={"SymmetricMode": True},

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import optimize, sparse, stats
 
 from sdeid.analysis.domain import Unconfined, first_box
-from sdeid.analysis.generator import MOST_STATES, Generator, Unresolved
+from sdeid.analysis.generator import MOST_STATES, Generator, Moves, Unresolved
 from sdeid.analysis.held import Array, Held
 from sdeid.analysis.landscape import Landscape, Stationary, mean_velocity
 from sdeid.analysis.splitting import Stepper, probes
@@ -164,15 +164,13 @@ def _on_grid(sde: Held, signs: Array) -> Estimator:
     return fine, 0.0, lambda model: rate(model, stationary.redone(model))
 
 
-def _of_leaps(rates: sparse.csr_array, shares: Array) -> float:
+def _of_leaps(leaps: Moves, shares: Array) -> float:
     """Schnakenberg's Σ F ln(F / F̃), for the fluxes F of switches and jumps and their reverses."""
-    entries = rates.tocoo()
-    flux, back = (
-        shares[entries.row] * entries.data,
-        shares[entries.col] * rates[entries.col, entries.row],
-    )
+    start, end, rate = leaps
+    reverse = sparse.csr_array((rate, (start, end)), shape=(len(shares),) * 2)[end, start]
+    flux, back = shares[start] * rate, shares[end] * reverse
     both = (flux > 0) & (back > 0)
-    if flux[(flux > 0) & (rates[entries.col, entries.row] == 0)].sum() > 1e-6 * flux.sum():
+    if flux[(flux > 0) & (reverse == 0)].sum() > 1e-6 * flux.sum():
         return math.inf
     return float((flux - back)[both] @ np.log(flux[both] / back[both])) / 2
 

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -28,6 +29,37 @@ class Unresolved(SdeidError):
             "No grid resolves this SDE: its noise is too weak for the range that it covers, or "
             "it has too many states. Ask for the potential of one or two, with states=."
         )
+
+
+class Moves(NamedTuple):
+    """The entries of a generator off its diagonal, which follows since each row sums to zero."""
+
+    start: Array
+    end: Array
+    rate: Array
+
+    @classmethod
+    def of(cls, matrix: sparse.sparray, first: int = 0) -> Moves:
+        """`first` is the index of the matrix's first node."""
+        rows = matrix.tocsr()
+        start = np.arange(rows.shape[0]).repeat(np.diff(rows.indptr))
+        return cls(start + first, rows.indices + first, rows.data).among(start != rows.indices)
+
+    @classmethod
+    def joined(cls, *parts: Moves) -> Moves:
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def among(self, kept: Array) -> Moves:
+        return Moves(self.start[kept], self.end[kept], self.rate[kept])
+
+    def outflow(self, size: int, values: Array | None = None) -> Array:
+        """The total rate from each node, or the rates' product with values at their ends."""
+        weights = self.rate if values is None else self.rate * values[self.end]
+        return np.bincount(self.start, weights, size).astype(float)
+
+    def inflow(self, shares: Array) -> Array:
+        """The flux into each node from a distribution."""
+        return np.bincount(self.end, shares[self.start] * self.rate, len(shares)).astype(float)
 
 
 class Generator:
@@ -58,30 +90,34 @@ class Generator:
         self.fields = [(fields[own][0], factor * fields[own][1]) for own, factor in sde.layers]
 
     @functools.cached_property
-    def wide(self) -> sparse.csr_array:
-        return sparse.block_diag([self._matrix(*pair, True) for pair in self.fields], "csr")
+    def wide(self) -> Moves:
+        return self._local(wide=True)
 
     @functools.cached_property
-    def narrow(self) -> sparse.csr_array:
-        return sparse.block_diag([self._matrix(*pair, False) for pair in self.fields], "csr")
+    def narrow(self) -> Moves:
+        return self._local(wide=False)
 
     @functools.cached_property
-    def leaps(self) -> sparse.csr_array:
-        """The rates of the switches and of the jumps."""
-        rates = sparse.kron(self.switching, sparse.eye_array(self.grid.size), "csr")
-        if self.jumps:
-            kernels = [sparse.eye_array(self.grid.side) for _ in self.grid.shape]
-            for j, *size in zip(
-                self.jumps.states, self.jumps.means, self.jumps.variances, strict=True
-            ):
-                kernels[j] = _jump_kernel(self.grid, j, *size)
-            layers = self.jumps.rate * sparse.eye_array(len(self.shares))
-            rates = rates + functools.reduce(sparse.kron, kernels, layers)
-        return sparse.csr_array(rates)
+    def leaps(self) -> Moves:
+        """The switches and the jumps."""
+        nodes, (start, end) = np.arange(self.grid.size), np.nonzero(self.switching)
+        ends = (np.add.outer(layer * len(nodes), nodes).ravel() for layer in (start, end))
+        switches = Moves(next(ends), next(ends), self.switching[start, end].repeat(len(nodes)))
+        if not self.jumps:
+            return switches
+        kernels = [sparse.eye_array(self.grid.side) for _ in self.grid.shape]
+        for j, *size in zip(self.jumps.states, self.jumps.means, self.jumps.variances, strict=True):
+            kernels[j] = _jump_kernel(self.grid, j, *size)
+        layers = self.jumps.rate * sparse.eye_array(len(self.shares))
+        return Moves.joined(switches, Moves.of(functools.reduce(sparse.kron, kernels, layers)))
 
     def starting_at(self, x: Array) -> Array:
         """A distribution that is shared among the states (d, n), with the chain at rest."""
-        return np.kron(self.shares, self.grid.interpolation(x, points=2).mean(0))
+        return np.outer(self.shares, self.grid.spread(x)).ravel()
+
+    def _local(self, wide: bool) -> Moves:
+        layers = enumerate(self._matrix(*pair, wide) for pair in self.fields)
+        return Moves.joined(*(Moves.of(matrix, k * self.grid.size) for k, matrix in layers))
 
     def _matrix(self, f: Array, diffusivity: Array, wide: bool) -> sparse.csr_array:
         steps, axes = self.grid.steps, np.eye(len(f), dtype=int)

@@ -67,6 +67,18 @@ class Grid:
     def interpolation(self, x: Array, points: int = 4) -> sparse.csr_array:
         """The matrix that takes values at the nodes to values at the states, by polynomials
         through so many points along each state."""
+        columns, weights = self._neighbours(x, points)
+        rows, used = np.nonzero(weights)
+        entries = weights[rows, used], (rows, columns[rows, used])
+        return sparse.csr_array(entries, shape=(x.shape[1], self.size))
+
+    def spread(self, x: Array) -> Array:
+        """A distribution on the nodes, with an equal share around each of the states."""
+        columns, weights = self._neighbours(x, 2)
+        return np.bincount(columns.ravel(), weights.ravel(), self.size) / x.shape[1]
+
+    def _neighbours(self, x: Array, points: int) -> tuple[Array, Array]:
+        """The nodes around each state, and their Lagrange weights."""
         count = x.shape[1]
         columns, weights = np.zeros((count, 1), int), np.ones((count, 1))
         for place, periodic in zip(self.places(x).round(9), self.periodic, strict=True):
@@ -79,9 +91,7 @@ class Grid:
             own = (first[:, None] + np.arange(points)) % self.side
             columns = (columns[:, :, None] * self.side + own[:, None]).reshape(count, width)
             weights = (weights[:, :, None] * lagrange[:, None]).reshape(count, width)
-        rows, used = np.nonzero(weights)
-        entries = weights[rows, used], (rows, columns[rows, used])
-        return sparse.csr_array(entries, shape=(count, self.size))
+        return columns, weights
 
     def summed(self, values: Array, kept: list[int]) -> Array:
         """Over any layers, and all the states but those `kept`, which become the axes."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ class Uncertainty:
         root = (scale[:, None] * axes * variances.clamp_min(0).sqrt())[:, variances > 1e-12]
         return cls(lambda z: build(mean + root @ torch.from_numpy(z)), root.shape[1])
 
-    @property
+    @functools.cached_property
     def centre(self) -> SDE:
         return self.model(np.zeros(self.rank))
 
@@ -89,7 +90,7 @@ class Uncertainty:
         """Among the models for which some numbers, linear in the parameters, are zero. None if the
         data rule those out at this significance level."""
         values = compute(self.centre)
-        slopes = (self.responses(compute, 1.0) - values).T
+        slopes = (self.responses(compute) - values).T / NUDGE
         sizes = np.linalg.norm(slopes, axis=1) + 1e-300
         slopes, values = slopes / sizes[:, None], values / sizes
         nearest, free = -np.linalg.pinv(slopes, 1e-9) @ values, linalg.null_space(slopes, 1e-9)
@@ -97,9 +98,13 @@ class Uncertainty:
             return None
         return Uncertainty(lambda z: self.model(nearest + free @ z), free.shape[1])
 
-    def responses(self, compute: Compute, step: float) -> Array:
-        """The values so many deviations along each axis, (rank, ...)."""
-        return np.array([compute(self.model(step * axis)) for axis in np.eye(self.rank)])
+    @functools.cached_property
+    def _nudged(self) -> list[SDE]:
+        return [self.model(NUDGE * axis) for axis in np.eye(self.rank)]
+
+    def responses(self, compute: Compute) -> Array:
+        """The values a small step along each axis, (rank, ...)."""
+        return np.array([compute(model) for model in self._nudged])
 
     def along_steepest(self, compute: Compute, deviations: Array) -> tuple[float, Array]:
         """A number at the centre, and at so many deviations along its gradient.
@@ -109,7 +114,7 @@ class Uncertainty:
         """
         centre = float(compute(self.centre))
         with np.errstate(invalid="ignore"):
-            slopes = np.nan_to_num(self.responses(compute, NUDGE) - centre, posinf=0, neginf=0)
+            slopes = np.nan_to_num(self.responses(compute) - centre, posinf=0, neginf=0)
         if not slopes.any():
             return centre, np.full(len(deviations), centre)
         slopes /= np.abs(slopes).max()
@@ -124,7 +129,7 @@ class Uncertainty:
         """The same, (2, ...), for numbers that are about linear in the parameters."""
         centre = np.asarray(compute(self.centre))
         if self.rank <= MOST_AXES:
-            moves = self.responses(compute, NUDGE).reshape(-1, *centre.shape) - centre
+            moves = self.responses(compute).reshape(-1, *centre.shape) - centre
             reach = Z95 * np.sqrt(np.square(moves).sum(0)) / NUDGE
         else:
             normals = np.random.default_rng(0).standard_normal((SAMPLED, self.rank))
