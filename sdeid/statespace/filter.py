@@ -22,6 +22,7 @@ from sdeid.sde.matrices import (
     product,
     stiffness,
 )
+from sdeid.statespace.boundaries import Confined, confined
 from sdeid.statespace.censoring import PseudoObservation, pseudo_observation
 from sdeid.statespace.discretisation import FASTEST, Discretisation, weight_factor
 from sdeid.statespace.marginals import Marginals
@@ -63,6 +64,12 @@ class Step:
     innovation_covariance: Tensor  # S
     least: Tensor  # (recorded, n): the deviation below which an innovation is rounding error
     censored: PseudoObservation | None  # where rows give only intervals
+    confined: Confined | None  # where the model has walls or exits
+
+    @property
+    def free(self) -> Carried:
+        """`end`, as it would be without boundaries."""
+        return self.confined.free if self.confined else self.end
 
     @property
     def recorded(self) -> slice:
@@ -109,6 +116,11 @@ class Step:
         squares = (self._standardised * self.robust_weight).square_().sum(0)
         logs = (diagonal(self._factor).log() * self.seen).sum(0)
         logs = logs + (self.censored.loss * self.seen).sum(0) if self.censored else logs
+        if self.confined and not self.censored and self.exposure is None:
+            noise = (
+                diagonal(self.innovation_covariance) - diagonal(self.end.covariance)[self.recorded]
+            )
+            logs = logs + self.confined.excess(self.innovation, noise.clamp_min(0), self.seen)
         return (logs + squares * (0.5 - self.robust_weight.log())).where(self.scored, 0)
 
     @functools.cached_property
@@ -167,6 +179,10 @@ class Step:
 
     def transfer(self, share: float) -> Tensor:
         """About ∂end / ∂state, for the state at this share of the interval."""
+        free = self._free_transfer(share)
+        return product(self.confined.transfer, free) if self.confined else free
+
+    def _free_transfer(self, share: float) -> Tensor:
         jacobian, largest = self._capped_jacobian
         states = exponential(jacobian * (1 - share), largest) * self.followed
         if self.exposure is None:
@@ -256,6 +272,7 @@ class Filter:
         exposure = duration.clamp_max(observation.exposure) if observation.exposure else None
         counted = leg.scored & followed & leg.settled
         interval = rows, leg.scored, followed, counted, duration, exposure, leg.inputs
+        end, bounded = confined(self.model, start, leg.inputs, end, duration * followed > 0)
         part = slice(len(start[0]), None) if observation.exposure else slice(recorded)
         values, predicted = self.tracks.states[:, rows], end.mean[part]
         seen, one = (values.isfinite() & inside).to(values), identity(recorded, values)
@@ -277,7 +294,7 @@ class Filter:
         if self.recursive:
             innovation = innovation.where(seen > 0, 0)
             spread = spread * outer(seen[:, None]) + one * (1 - seen)
-        return Step(*interval, *start, end, seen, innovation, spread, least, censored)
+        return Step(*interval, *start, end, seen, innovation, spread, least, censored, bounded)
 
     def _stated(self, rows: Tensor) -> Tensor | None:
         return None if self.tracks.errors is None else self.tracks.errors[:, rows]
@@ -297,7 +314,7 @@ class Filter:
         gain = (1 - noise / variance[seen]).clamp_min(0.1) * values.isfinite()
         mean[seen] += gain * (values - mean[seen]).nan_to_num()
         variance[seen] *= 1 - gain
-        return mean, identity(d, values) * variance
+        return self.marginals.joint(mean, variance)
 
     def _inputs(self, rows: Tensor) -> Tensor:
         return self.tracks.points(rows, self.model.sde.structure.timed)[len(self.tracks.states) :]
@@ -307,7 +324,7 @@ class Filter:
         if not followed.all():
             d, marginals = len(self.marginals.mean), self.marginals
             states = torch.arange(len(end.mean), device=followed.device) % d
-            covariance = marginals.variance.diag()[states][:, states]
+            covariance = marginals.covariance[states][:, states]
             zero = covariance.new_zeros(())
             others = marginals.mean[states, None], covariance[..., None], zero, zero
             end = Carried(*(a.where(followed, b) for a, b in zip(end, others, strict=True)))

@@ -74,7 +74,11 @@ class Summer:
                 responses = sensitivity.of(step)
                 for place, change, steps in neighbours:
                     _put_difference(responses, place, change, step, next(steps))
-                self._add(sums, residuals, (responses[0], responses[1].mul_(halves[:, None])))
+                responses[1].mul_(halves[:, None])
+                if step.confined and not self.filter.recursive:
+                    drift = len(self.filter.model.sde.theta("drift"))
+                    residuals, responses = step.confined.efficient(residuals, responses, drift)
+                self._add(sums, residuals, responses)
             elif self.wanted == "score":
                 sums.gradient.sub_(sensitivity.score(step, (whitened, residuals[1] * halves)))
             sums.squares.add_(torch.cat(residuals).square_().sum(1))
@@ -96,15 +100,19 @@ class Summer:
     @property
     def responds(self) -> bool:
         """Whether the responses are formed. Only exact rows give a score without them."""
-        exact = not (self.filter.recursive or self.filter.model.part_spans())
+        model = self.filter.model
+        exact = not (self.filter.recursive or model.part_spans() or model.sde.structure.walls)
         return self.wanted == "information" or (self.wanted == "score" and not exact)
 
     def _add(self, sums: Sums, residuals: Pair, responses: Pair) -> None:
-        drift = sum(len(f.theta) for f in self.filter.model.sde.drift_functions)
         rows = 0 if self.weights is None else len(sums.score_covariance)
         scores = sums.gradient.new_zeros(rows, residuals[0].shape[1])
         for kind, (residual, response) in enumerate(zip(residuals, responses, strict=True)):
-            span = slice(kind * drift, kind * drift + response.shape[1])
+            span = (
+                slice(-response.shape[1], None)
+                if kind and response.shape[1]
+                else slice(response.shape[1])
+            )
             for values, slopes in zip(residual, response, strict=True):
                 sums.gradient[kind, span].addmv_(slopes, values, alpha=-1)
                 sums.information[kind, span, span].addmm_(slopes, slopes.T)
