@@ -10,7 +10,8 @@ from helpers import recorded
 from matplotlib.ticker import FixedLocator
 
 import sdeid
-from sdeid.report import analyses, history, style
+from sdeid.figures import style
+from sdeid.report import analyses, history
 from sdeid.report.comparison import Comparison
 from sdeid.report.page import write_run_report
 from sdeid.report.summary import Summary

@@ -22,7 +22,6 @@ from sdeid.errors import SdeidError, require_count, unknown
 from sdeid.sde.base import SDE
 from sdeid.sde.clock import as_times
 from sdeid.sde.inputs import as_numbers
-from sdeid.sde.system import System
 
 
 class Analysable(SDE):
@@ -176,10 +175,6 @@ class Analysable(SDE):
         values = compute(torch.atleast_2d(rows).detach().cpu().double().numpy().T)
         values = values if rows.ndim == 2 else values[0]
         return torch.as_tensor(values, device=x.device) if isinstance(x, Tensor) else values
-
-
-class TrueSystem(System, Analysable):
-    """A system given by formulas, as `sdeid.system` returns it."""
 
 
 def _regions(sde: Held, source: str, target: str) -> tuple[Region, Region]:

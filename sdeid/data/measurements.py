@@ -69,6 +69,7 @@ class Measurements:
     undeclared: tuple[str, ...]  # what is left to the data to show: "time", "angles", "walls"
     # The G of a walk that all tracks share, by state: its value, and low and high at 95%.
     shared_motion: dict[str, dict[str, float]] = field(default_factory=dict)
+    dated: bool = False  # whether the times are dates, which count from 1970
 
     @classmethod
     def of(cls, source: Source, given: Structure | None = None) -> Measurements:
@@ -112,7 +113,7 @@ class Measurements:
             notes.append(f"Dropped {spikes:,} row(s) that leap far out and straight back.")
         if not given:
             _require_within(tracks, structure)
-        data = cls(tracks, structure, labels, notes, undeclared)  # type: ignore[arg-type]
+        data = cls(tracks, structure, labels, notes, undeclared, dated=recording.dated)  # type: ignore[arg-type]
         # A stage displaces positions, whereas a Hamiltonian's paths may share their noise.
         if source.looks_for("shared_motion") and structure.noises and not structure.hamiltonian:
             return data._without_shared_motion()

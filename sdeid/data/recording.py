@@ -15,3 +15,4 @@ class Recording:
     notes: tuple[str, ...]  # what was taken as time, state and track, and what was dropped
     periods: dict[str, float] = field(default_factory=dict)  # of the states that the file says wrap
     groups: dict[str, str] = field(default_factory=dict)  # each track's condition, by its id
+    dated: bool = False  # whether the times are dates, which count from 1970

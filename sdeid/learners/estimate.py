@@ -16,7 +16,7 @@ class Estimate:
     observation_errors: tuple[float, ...] = ()  # the standard errors of its parameters
     period_errors: tuple[float, ...] = ()  # of the forcing's periods; 0 for one that is fixed
     # Of all the state-space model's parameters, in their order.
-    covariance: Tensor | None = field(default=None, compare=False, kw_only=True)
+    covariance: Tensor | None = field(default=None, compare=False, kw_only=True, repr=False)
     change_intervals: tuple[tuple[float, float], ...] = field(default=(), kw_only=True)
     order: int = 1
     converged: bool = True
@@ -25,5 +25,5 @@ class Estimate:
     criterion: float | None = None  # the penalised negative log-likelihood
     trials: tuple[Trial, ...] = ()  # of the model's parts and forms
     term_trials: tuple[Trial, ...] = ()  # of the chosen model's terms
-    omitted: OmittedTerms | None = None
-    filter: FilterSettings | None = None
+    omitted: OmittedTerms | None = field(default=None, repr=False)
+    filter: FilterSettings | None = field(default=None, repr=False)

@@ -48,13 +48,14 @@ class FittedSDE(SDE):
     triangle of G = g gᵀ, both for the states whose equations are not known."""
 
     structure: Structure
-    box: Tensor
-    drift_functions: tuple[Function, ...]
-    noise_functions: tuple[Function, ...]
-    posterior: Tensor | None = field(default=None, kw_only=True)  # the covariance of `theta()`
+    box: Tensor = field(repr=False)
+    drift_functions: tuple[Function, ...] = field(repr=False)
+    noise_functions: tuple[Function, ...] = field(repr=False)
+    # The covariance of `theta()`.
+    posterior: Tensor | None = field(default=None, kw_only=True, repr=False)
     latent: Latent = field(default_factory=Latent, kw_only=True)
     # The functions are the first regime's. Each other regime adds its row to `theta()`.
-    offsets: Tensor | None = field(default=None, kw_only=True)
+    offsets: Tensor | None = field(default=None, kw_only=True, repr=False)
     # In a forecast, what each path adds to `theta()` in each regime: (parameters, paths).
     shifts: tuple[Tensor, ...] = field(default=(), kw_only=True, metadata={"saved": False})
 

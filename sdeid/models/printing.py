@@ -15,8 +15,10 @@ from sdeid.models.terms import Terms
 from sdeid.sde import formulas
 from sdeid.sde.latent_keys import FORMULA_KEYS, written
 from sdeid.sde.noise_rank import noises_are_confounded
+from sdeid.sde.structure import Structure
 
 SHOWN_DIGITS, EXACT_DIGITS = 6, 17
+FLEXIBLE = "a smooth function, with no short formula"
 CONFOUNDED = (
     "The data fix the drift and G, but not the noise Hamiltonians: these act in fewer directions "
     "than their number, so a rotation of them that varies with the state fits as well. Paths that "
@@ -42,18 +44,17 @@ class Constant(NamedTuple):
         )
 
 
-def convention(model: FittedSDE) -> str:
-    if model.structure.hamiltonian:
-        force = "(F − ∂H0/∂q)" if model.structure.forces else "−∂H0/∂q"
+def convention(structure: Structure) -> str:
+    if structure.hamiltonian:
+        force = "(F − ∂H0/∂q)" if structure.forces else "−∂H0/∂q"
         return f"Stratonovich: dp = {force} dt − Σ ∂Hk/∂q ∘ dWk, dq = ∂H0/∂p dt + Σ ∂Hk/∂p ∘ dWk"
-    if model.structure.gradient:
-        return "Itô: the states change by −∇U dt + g dW, and G = g gᵀ"
-    return "Itô: each state changes by f dt + g dW, and G = g gᵀ"
+    change = "the states change by −∇U" if structure.gradient else "each state changes by f"
+    return f"Itô: {change} dt + g dW, with G = g gᵀ and D = G/2"
 
 
 def equations(model: FittedSDE, digits: int | None = None) -> dict[str, str | None]:
     """Formulas by their left-hand sides, such as f[x] and G[x,y]; None for a flexible function."""
-    digits = digits or _shown_digits(model)
+    digits = digits or shown_digits(model)
     texts: dict[str, str | None] = {f"f[{x}]": f for x, f in model.structure.known.items()}
     for function, labels in labelled(model):
         texts |= dict(zip(labels, _texts(function, digits), strict=True))
@@ -99,7 +100,7 @@ def _arbitrary(model: FittedSDE) -> list[Function]:
 def formula_lines(model: FittedSDE) -> list[str]:
     """The equations, without the entries of G that are zero off its diagonal."""
     return [
-        f"{label} = {formula or 'a smooth function, with no short formula'}"
+        f"{label} = {formula or FLEXIBLE}"
         for label, formula in equations(model).items()
         if not (formula == "0" and re.fullmatch(r"G\[(\w+),(?!\1\])\w+\]", label))
     ]
@@ -122,7 +123,9 @@ def definition(model: FittedSDE) -> dict[str, Any] | None:
         free = [states[j] for j in structure.unknown]
         if noise and isinstance(noise[0], Formula):
             columns = range(1, noise[0].noises + 1)
-            keys["diffusion"] = {x: [exact[_g(x, k, len(columns))] for k in columns] for x in free}
+            keys["diffusion"] = {
+                x: [exact[amplitude_label(x, k, len(columns))] for k in columns] for x in free
+            }
         elif noise:
             keys["covariance"] = {
                 x: [exact.get(f"G[{x},{y}]", "0") for y in states[: states.index(x) + 1]]
@@ -148,7 +151,7 @@ def definition(model: FittedSDE) -> dict[str, Any] | None:
     return {key: value for key, value in keys.items() if value}
 
 
-def _shown_digits(model: FittedSDE) -> int:
+def shown_digits(model: FittedSDE) -> int:
     """A clock far from zero magnifies the rounding of what multiplies it."""
     first, last = model.box[:, -1].tolist()
     if not (model.structure.timed and 0 < last - first < abs(first)):
@@ -172,12 +175,18 @@ def labelled(model: FittedSDE) -> Iterator[tuple[Function, list[str]]]:
     for function in model.functions():
         own, labels = labels[: len(function.scale)], labels[len(function.scale) :]
         if isinstance(function, Formula) and (noises := function.noises):
-            own = [_g(x, k, noises) for x in free for k in range(1, noises + 1)]
+            own = [amplitude_label(x, k, noises) for x in free for k in range(1, noises + 1)]
         yield function, own
 
 
-def _g(state: str, column: int, noises: int) -> str:
+def amplitude_label(state: str, column: int, noises: int) -> str:
     return f"g[{state}]" if noises == 1 else f"g[{state},{column}]"
+
+
+def rounded_text(expression: sympy.Expr, digits: int) -> str:
+    numbers = expression.atoms(sympy.Float)
+    rounded = {n: sympy.Float(f"{float(n):.{digits}g}", EXACT_DIGITS) for n in numbers}
+    return formulas.text(expression.xreplace(rounded))
 
 
 def _texts(function: Function, digits: int) -> list[Any]:
@@ -187,17 +196,7 @@ def _texts(function: Function, digits: int) -> list[Any]:
         numbers = zip(map(formulas.symbol, function.constants), values, strict=True)
         known = {name: sympy.Float(value, EXACT_DIGITS) for name, value in numbers}
         fitted = (formulas.read(text, names).xreplace(known) for text in function.texts)
-        return [
-            formulas.text(
-                e.xreplace(
-                    {
-                        n: sympy.Float(f"{float(n):.{digits}g}", EXACT_DIGITS)
-                        for n in e.atoms(sympy.Float)
-                    }
-                )
-            )
-            for e in fitted
-        ]
+        return [rounded_text(expression, digits) for expression in fitted]
     if not isinstance(function, Terms):
         return [None] * len(function.scale)
     terms = []

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from sdeid.analysis.survey import Findings, Inputs
-from sdeid.report import style
+from sdeid.figures import style
 
 NAMES = ("true", "learnt")
 

@@ -31,7 +31,7 @@ def stable_state(stable: StableState) -> str:
 
 
 def sentences(result: Result) -> Iterator[str]:
-    run, unit = result.run, result.structure.time_unit
+    run = result.run
     for barrier in run.get("barriers", [])[:SHOWN_BARRIERS]:
         start, saddle, end = (_place(barrier[key], result) for key in ("start", "saddle", "end"))
         way = f"{end} over {saddle}" if end != start else f"its next turn over {saddle}"
@@ -46,12 +46,16 @@ def sentences(result: Result) -> Iterator[str]:
     if "tipping_time" in run and not run["tipping_time"]:
         yield "The occupied stable state does not tip, as far as the model's trend shows."
     elif "tipping_time" in run:
-        time = _quantity(run["tipping_time"])
-        dates = _dates(time, unit)
-        yield f"If the trend goes on, the occupied stable state is lost at t = {time}.{dates}"
+        yield tipping(result)
     if chance := run.get("tipping_chance"):
         event = f"reaching {chance['target']}" if chance["target"] else "tipping"
         yield f"The chance of {event} before {chance['before']} is {_quantity(chance)}."
+
+
+def tipping(result: Result) -> str:
+    time = _quantity(result.run["tipping_time"])
+    dates = _dates(time, result.structure.time_unit)
+    return f"If the trend goes on, the occupied stable state is lost at t = {time}.{dates}"
 
 
 def _quantity(entry: dict[str, Any]) -> Quantity:

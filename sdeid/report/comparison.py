@@ -10,7 +10,8 @@ from torch import Tensor
 
 from sdeid.analysis.errors import aligned_hamiltonians
 from sdeid.analysis.long_time import LongTime
-from sdeid.report import long_time, predictions, style
+from sdeid.figures import style
+from sdeid.report import long_time, predictions
 from sdeid.report.view import View
 from sdeid.sde.base import SDE
 from sdeid.sde.boxes import grid

@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 
 from sdeid.analysis.held_out import HeldOut
 from sdeid.chance import Z95
-from sdeid.report import style
+from sdeid.figures import style
 
 
 def held_out_figure(held_out: HeldOut, states: tuple[str, ...]) -> Figure:

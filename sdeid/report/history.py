@@ -5,7 +5,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from sdeid.report import style
+from sdeid.figures import style
 from sdeid.report.view import Trace
 from sdeid.sampling.situation import Situation
 from sdeid.sde.base import SDE

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from sdeid.analysis.long_time import LongTime, Section
 from sdeid.chance import Z95
-from sdeid.report import style
+from sdeid.figures import style
 
 
 def figures(experiments: LongTime, names: list[str]) -> Iterator[tuple[str, Figure]]:

@@ -9,9 +9,10 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from sdeid.figures import style
+from sdeid.figures.captions import CAPTIONS
 from sdeid.models import printing
-from sdeid.report import prose, style, tables
-from sdeid.report.captions import CAPTIONS
+from sdeid.report import prose, tables
 from sdeid.result.result import Result
 from sdeid.saving import write_whole
 
@@ -23,16 +24,16 @@ def write_run_report(
     configuration: str,
     formats: Iterable[str] = (),
 ) -> None:
-    run, model = result.run, result.model
-    title = f"{run['learner']} on {Path(run.get('data') or run['system']).name}"
-    verdict, equation = result.assessment and result.assessment.verdict, None
+    run, equation, finding = result.run, None, []
+    source = Path(run.get("data") or run["system"]).name
+    title = source if run.get("data") else f"{run['learner']} on {source}"
     if (result.estimate or result.reading) and "next_starts" not in run:
         equation = {
             "heading": prose.equation_heading(result),
-            "formulas": printing.formula_lines(model),
-            "notes": [printing.convention(model), *result.remarks],
-            "constants": tables.constants_table(printing.constants(model)),
+            "convention": printing.convention(result.structure),
+            "regimes": [(own, tables.constants_table(own.constants)) for own in result.written],
         }
+        finding = prose.finding(result)
     sections = [
         prose.stable_states(result),
         prose.derived(result),
@@ -45,7 +46,8 @@ def write_run_report(
         figures,
         formats,
         equation=equation,
-        verdict=verdict,
+        finding=finding,
+        verdict=result.verdict,
         starts=tables.starts_table(run),
         starts_heading=prose.NEXT_HEADING,
         sections=[section for section in [*sections, prose.candidates(result)] if section.lines],

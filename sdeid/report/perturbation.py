@@ -8,7 +8,7 @@ from torch import Tensor
 from sdeid.data.design import Design
 from sdeid.data.moments import Moments
 from sdeid.data.observe import observe
-from sdeid.report import style
+from sdeid.figures import style
 from sdeid.sde.base import SDE
 from sdeid.sde.simulation import Simulator
 

@@ -5,7 +5,7 @@ import torch
 from matplotlib.figure import Figure
 
 from sdeid.analysis.paths import same_noise_paths
-from sdeid.report import style
+from sdeid.figures import style
 from sdeid.report.view import View
 from sdeid.sde.base import SDE
 from sdeid.sde.simulation import Simulator, wiener

@@ -34,6 +34,19 @@ def sections(result: Result | None, metrics: dict[str, Any]) -> list[Section]:
     return [section for section in [*found, Section(NEXT_HEADING, starts)] if section.lines]
 
 
+def finding(result: Result) -> list[str]:
+    """What opens the page of a fit to measurements."""
+    if not (reading := result.reading):
+        return []
+    lines = result.finding
+    if result.run.get("tipping_time"):
+        lines.append(answers.tipping(result))
+    if reading.tracks and reading.observations:
+        tracks = f"{reading.tracks:,} tracks" if reading.tracks > 1 else "one track"
+        lines.append(f"This rests on {reading.observations + reading.tracks:,} rows in {tracks}.")
+    return lines
+
+
 def about_the_data(result: Result) -> list[Section]:
     notes = list(result.reading.notes) if result.reading else []
     return [Section("Data", notes), Section("Found in the data", result.parts)]

@@ -4,9 +4,9 @@ from matplotlib.figure import Figure
 
 from sdeid.chance import Z95
 from sdeid.data.snapshots import Snapshots
+from sdeid.figures import style
 from sdeid.learners.snapshots import course
 from sdeid.models.fitted import FittedSDE
-from sdeid.report import style
 
 
 def snapshots_figure(model: FittedSDE, data: Snapshots, labels: dict[str, str]) -> Figure:

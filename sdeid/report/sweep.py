@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from sdeid.report import style
+from sdeid.figures import style
 from sdeid.report.summary import Summary
 
 MAX_COLUMNS = 4

@@ -12,18 +12,20 @@ from torch import Tensor, nn
 from sdeid.analysis.assessment import Assessment
 from sdeid.analysis.draws import parameter_uncertainty
 from sdeid.analysis.forecasting import Forecaster
-from sdeid.analysis.quantities import Analysable
 from sdeid.analysis.smoothing import smoothed_table
 from sdeid.analysis.uncertainty import Uncertainty
+from sdeid.analysis.verdict import Verdict
 from sdeid.data.measurements import Measurements, Source
-from sdeid.errors import SdeidError
+from sdeid.errors import SdeidError, require_count
 from sdeid.learners.estimate import Estimate
-from sdeid.models import printing
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.module import ModuleFunction
-from sdeid.result import latent_views, views
+from sdeid.result import finding, latent_views, views
+from sdeid.result.shown import Shown
+from sdeid.result.written import Written, expressions_of
 from sdeid.sde.base import SDE
 from sdeid.sde.clock import as_times
+from sdeid.sde.expressions import Expressions
 from sdeid.sde.latent import Latent
 from sdeid.sde.structure import Structure
 from sdeid.statespace.model import StateSpaceModel
@@ -31,6 +33,8 @@ from sdeid.validation import typed
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+    from sdeid.figures.overview import Figures
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Reading:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result(Analysable):
+class Result(Shown):
     """A fitted SDE, with all that its fit found. The printed text, `summary`, metrics.json and the
     report are views of it. What it does not define itself is its model's."""
 
@@ -56,6 +60,7 @@ class Result(Analysable):
     assessment: Assessment | None = None  # and how the model stands against them
     # The run's status, labels and times, and any errors against a true system, as in JSON.
     run: dict[str, Any] = field(default_factory=dict)
+    measurements: Measurements | None = field(default=None, metadata={"saved": False})  # to plot
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "model":  # as when it is copied or unpickled
@@ -129,9 +134,28 @@ class Result(Analysable):
 
         The data, `dt` and the keys that say how to read them are as in `sdeid.fit`.
         """
+        return smoothed_table(self.state_space, self._read(data, dt, reading).tracks, like=data)
+
+    def plot(
+        self, data: Any = None, dt: float | str | None = None, seed: int = 0, **reading: Any
+    ) -> Figures:
+        """The report's figures, as a dict of Matplotlib figures that a notebook shows.
+
+        They set the model beside the data that it was fitted to, or beside others, read as in
+        `sdeid.fit`. A saved model has no data of its own, and without any shows only itself.
+        """
+        from sdeid.figures.overview import Figures  # late: Matplotlib is slow to import
+        from sdeid.figures.scene import Evidence, Scene
+
+        require_count("seed", seed, least=0, most=2**62)
+        if data is None and (dt is not None or reading):
+            raise SdeidError(f"{next(iter(reading), 'dt')} says how to read data. Give data too.")
+        measured = self.measurements if data is None else self._read(data, dt, reading)
+        return Figures.of(Scene(self, measured and Evidence(measured, self.forecaster), seed))
+
+    def _read(self, data: Any, dt: float | str | None, reading: dict[str, Any]) -> Measurements:
         source = typed(Source, reading | {"data": None}, "")
-        measured = Measurements.of(replace(source, data=data, dt=dt), self.recorded)
-        return smoothed_table(self.state_space, measured.tracks, like=data)
+        return Measurements.of(replace(source, data=data, dt=dt), self.recorded)
 
     def forecast(
         self,
@@ -151,8 +175,7 @@ class Result(Analysable):
         """
         if dt is None and self.reading and isinstance(past, np.ndarray | list | Tensor):
             dt = self.reading.step
-        source = typed(Source, {"filled": False} | reading | {"data": None}, "")
-        tracks = Measurements.of(replace(source, data=past, dt=dt), self.recorded).tracks
+        tracks = self._read(past, dt, {"filled": False} | reading).tracks
         if tracks.starts > 1:
             raise SdeidError(f"The past has {tracks.starts} tracks. Forecast one at a time.")
         instants = as_times(times, self.structure.time_unit)
@@ -173,18 +196,26 @@ class Result(Analysable):
         """What the data leave open."""
         return views.remarks(self.model, self.estimate or Estimate())
 
+    @functools.cached_property
+    def written(self) -> list[Written]:
+        return [
+            Written.of_model(regime.model, self.regime_title(k), regime.remarks)  # type: ignore[attr-defined]
+            for k, regime in enumerate(self.regimes)
+        ]
+
+    def expressions(self) -> Expressions:
+        """f, g, G and D as SymPy matrices, with all their digits."""
+        self._require_one_regime()
+        return expressions_of(self.model).with_plain_symbols()
+
     @property
-    def description(self) -> list[str]:
-        """The equations, their constants' intervals and the remarks, line by line."""
-        lines = [printing.convention(self.model)]
-        if self.latent.regimes > 1:
-            for k, regime in enumerate(self.regimes):
-                lines += [f"Regime {k}:", *(f"  {line}" for line in regime.description[1:])]  # type: ignore[attr-defined]
-            return lines
-        lines += printing.formula_lines(self.model)
-        if constants := printing.constants(self.model):
-            lines += ["95% intervals:", *(f"  {c.equation}  {c.term}:  {c}" for c in constants)]
-        return lines + self.remarks
+    def verdict(self) -> Verdict | None:
+        return self.assessment.verdict if self.assessment else None
+
+    @property
+    def finding(self) -> list[str]:
+        """What kind of process it is, in a few plain sentences."""
+        return finding.sentences(self.model, self.estimate or Estimate(), self.assessment)
 
     @property
     def parts(self) -> list[str]:
@@ -211,9 +242,3 @@ class Result(Analysable):
         if self.assessment:
             summary |= self.assessment.metrics()
         return views.as_json(summary)
-
-    def __str__(self) -> str:
-        verdict = self.assessment and self.assessment.verdict
-        return "\n".join([*self.description, *self.parts, *([verdict.text] if verdict else [])])
-
-    __repr__ = __str__

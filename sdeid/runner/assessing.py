@@ -41,4 +41,4 @@ def assessed(result: Result, data: Measurements, seed: int, unseen: bool = False
     if result.model.noise_functions:
         checks = Checks.of(diagnostics, not result.estimate or result.estimate.converged, seed)
     assessment = Assessment.of(diagnostics, checks, result.parameter_uncertainty, unseen, seed)
-    return Assessed(replace(result, assessment=assessment), diagnostics, checks)
+    return Assessed(replace(result, assessment=assessment, measurements=data), diagnostics, checks)

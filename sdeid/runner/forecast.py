@@ -58,11 +58,10 @@ class Forecast:
             write_table(pd.concat(paths, ignore_index=True), record.folder / "paths.csv")
         return {"horizon": self.horizon}
 
-    def figures(self) -> Figures:
-        from sdeid.report.forecast import forecast_figure
+    def figures(self, result: Result) -> Figures:
+        from sdeid.figures.forecast import forecast_figure
+        from sdeid.figures.scene import Evidence, Scene
 
-        assert self.last
-        structure = self.data.structure
-        names = [self.data.labels.get(name, name) for name in structure.states]
-        unit = f" ({structure.time_unit})" if structure.time_unit else ""
-        yield "forecast", forecast_figure(self.last, names, unit)
+        evidence = Evidence(self.data, result.forecaster, outlook=self.last)
+        if figure := forecast_figure(Scene(result, evidence)):
+            yield "forecast", figure

@@ -62,16 +62,16 @@ def appraise(
         unseen = config.mode == "evaluate" and "data" in record.labels["overrides"]
         result = replace(result, reading=reading_of(data))
         record.result, diagnostics, checks = assessed(result, data, config.seed, unseen)
-        usual = record.result.assessment
         metrics = metrics | answer(config, record)
 
     def figures() -> Figures:
-        from sdeid.report import measured
+        from sdeid.figures import overview
+        from sdeid.figures.scene import Evidence, Scene
 
-        assert usual
-        stable, unit = usual.stable_states, model.structure.time_unit
-        yield from forecast.figures() if forecast else ()
-        yield from measured.figures(diagnostics, checks, stable, data.labels, unit, config.seed)
+        assert record.result
+        outlook = forecast.last if forecast else None
+        evidence = Evidence(data, record.result.forecaster, (diagnostics, checks), outlook)
+        return overview.figures(Scene(record.result, evidence, config.seed))
 
     report(config, record, metrics, figures)
     return metrics

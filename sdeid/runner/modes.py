@@ -173,7 +173,7 @@ def _smooth(model: Result, data: Measurements, record: Record) -> Metrics:
 def _forecast(config: Config, model: Result, forecast: Forecast, record: Record) -> Metrics:
     record.result = replace(model, reading=reading_of(forecast.data))
     metrics = forecast.write(model, record)
-    report(config, record, metrics, forecast.figures)
+    report(config, record, metrics, functools.partial(forecast.figures, model))
     return metrics
 
 

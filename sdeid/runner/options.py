@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
-from sdeid.analysis.quantities import TrueSystem
 from sdeid.errors import SdeidError, unknown
+from sdeid.result.shown import TrueSystem
 from sdeid.runner.conf import CONF
 from sdeid.runner.schema import SystemFile
 from sdeid.sde.base import SDE

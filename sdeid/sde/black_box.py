@@ -78,6 +78,9 @@ class BlackBox(SDE):
         self.structure = structure
         self.box = read_box(definition.domain, structure.variables, "system.domain")
 
+    def __repr__(self) -> str:
+        return f"The simulator {self.name}, of {', '.join(self.structure.states)}"
+
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
         raise SdeidError("A simulator gives paths, and no drift or noise. Fit a model to it.")
 

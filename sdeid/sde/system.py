@@ -22,6 +22,7 @@ from sdeid.sde.definition import (
     read_hamiltonians,
     read_walls,
 )
+from sdeid.sde.expressions import Expressions
 from sdeid.sde.latent_keys import read_latent, regime_definitions
 from sdeid.sde.matrices import clipped_cholesky
 from sdeid.sde.periodicity import common_period
@@ -123,6 +124,14 @@ class System(SDE):
         """Of the forcing, if the formulas are periodic in time."""
         parts = [*self._drifts[True], *self._g]
         return common_period(parts, self._symbols[-1]) if self.structure.timed else None
+
+    def expressions(self) -> Expressions:
+        """Of the first regime."""
+        sources = {f"H{k}": energy for k, energy in enumerate(self._energies)}
+        sources |= {f"F[{p}]": f for p, f in zip(self.structure.states, self._forces, strict=False)}
+        sources |= {"U": self._potential[0]} if self.structure.gradient else {}
+        f = self._drifts[True]
+        return Expressions(tuple(self._symbols), f, self._g, self._by_covariance, sources)
 
     def coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
         if len(self._regimes) > 1:

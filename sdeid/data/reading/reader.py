@@ -151,4 +151,5 @@ def _record(rows: Rows, roles: Roles, table: Table, options: Options, origin: fl
         tuple(_summary(rows, roles, table, options.layout in (None, "long"))),
         {name: table.periods[label] for name, label in labels.items() if label in table.periods},
         dict(zip(ids, table.labels(roles.group, heads), strict=True)) if roles.group else {},
+        dated=bool(roles.stamps and roles.stamps.has_dates and options.dt is None),
     )

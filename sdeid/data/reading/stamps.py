@@ -21,6 +21,7 @@ class Stamps:
     is_counter: bool = False  # it numbers the rows, in no unit of time
     is_calendar: bool = False  # dates a day or more apart
     skips_weekends: bool = False
+    has_dates: bool = False  # and not only times of day
 
     def __str__(self) -> str:
         return listed(self.columns)
@@ -149,8 +150,9 @@ def _from_dates(columns: list[Column], series: pd.Series) -> Stamps:
     unit = np.timedelta64(1, "s" if hours < 23 else "D")
     values, origin = (moments - known.min()) / unit, (known.min() - np.datetime64(0, "s")) / unit
     if hours < 23:
-        return Stamps(columns, values, float(origin), "s")
+        return Stamps(columns, values, float(origin), "s", has_dates=abs(origin) >= 86400)
     # Local midnights fall on the day before in UTC, so any two days may be the weekend.
     weekdays = np.bincount(known.astype("M8[D]").astype(int) % 7, minlength=7)
     skips = bool((weekdays + np.roll(weekdays, 1)).min() <= 0.02 * len(known) and hours < 26)
-    return Stamps(columns, values, float(origin), "days", is_calendar=True, skips_weekends=skips)
+    flags = {"is_calendar": True, "skips_weekends": skips, "has_dates": True}
+    return Stamps(columns, values, float(origin), "days", **flags)

@@ -1,11 +1,23 @@
 """Each figure's heading and caption on the page, by the name of its file."""
 
 CAPTIONS = {
+    "recording": (
+        "The recording, and a simulation",
+        "On the right the model runs from the same start, with noise of its own. The two should "
+        "look alike, but not the same. Regimes and unrecorded states on the left are the "
+        "smoother's. Long tracks are thinned.",
+    ),
+    "landscape": (
+        "The landscape",
+        "The potential is −ln of the stationary density, so the process spends most time where it "
+        "is low. With two states, arrows show the direction of the drift, and a state stands "
+        "still on its nullcline. A model that changes with time is frozen at the times named.",
+    ),
     "rates": (
         "Drift and noise",
-        "The model with its 95% band, over estimates from bins of the data. With several "
-        "variables, both are means over the rows in each bin, so the line need not be smooth. "
-        "At most four states are shown.",
+        "The model with its 95% band, over estimates from bins of the data. The band allows for "
+        "the terms that were dropped. With several variables and data, both are means over the "
+        "rows in each bin, so the line need not be smooth. Any jumps are not part of f or G.",
     ),
     "forecast": (
         "Forecast",

@@ -8,17 +8,21 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sdeid.analysis.residuals import Lag
-from sdeid.analysis.verdict import Checks
 from sdeid.chance import Z95
-from sdeid.report import style
+from sdeid.figures import layout, style
+from sdeid.figures.scene import Scene
 
 
-def residuals_figure(checks: Checks, names: list[str], unit: str) -> Figure:
-    figure, ((memory, tails), (lags, periods)) = style.panels(2, 2, widen=1.15)
+def residuals_figure(scene: Scene) -> Figure | None:
+    if not (checks := scene.evidence and scene.evidence.checks(scene.seed)):
+        return None
+    figure, ((memory, tails), (lags, periods)) = layout.panels(2, 2, widen=1.3, heighten=0.85)
     recorded, count = checks.whitened.shape
     normal = torch.linspace(-1, 1, 81).double() * -torch.special.ndtri(torch.tensor(1 / count))
     shares = torch.special.ndtr(normal)
-    for j, look in enumerate(style.looks(f"residuals of {name}" for name in names[:recorded])):
+    for j, look in enumerate(
+        style.looks(f"residuals of {scene.label(j)}" for j in range(recorded))
+    ):
         sizes = checks.autocorrelation[j]
         memory.plot(range(1, len(sizes) + 1), sizes, marker=".", **look)
         tails.plot(normal, np.nanquantile(checks.whitened[j].numpy(), shares.numpy()), **look)
@@ -31,9 +35,9 @@ def residuals_figure(checks: Checks, names: list[str], unit: str) -> Figure:
 
     _draw_refits(lags, checks.lags)
     times, levels, errors = checks.periods
-    periods.errorbar(times, levels, Z95 * errors, **style.DATA)
+    periods.errorbar(times * scene.clock_axis(periods), levels, Z95 * errors, **style.DATA)
     periods.axhline(1, **style.GUIDE)
-    periods.set(title="Does the noise change?", xlabel=f"time{unit}", ylabel="mean square residual")
+    periods.set(title="Does the noise change?", ylabel="mean square residual")
     style.legend(figure)
     return figure
 

@@ -6,7 +6,7 @@ import itertools
 import math
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import matplotlib
@@ -23,6 +23,8 @@ MODEL: dict[str, Any] = {"color": COLOURS[1], "linewidth": 1.4}
 DATA: dict[str, Any] = {"color": "black", "fmt": "o", "markersize": 2.5, "elinewidth": 0.7}
 GUIDE: dict[str, Any] = {"color": "0.6", "linewidth": 0.7, "zorder": 1}
 SHADE: dict[str, Any] = {"color": "0.9", "linewidth": 0, "zorder": 0}
+BAND: dict[str, Any] = {"alpha": 0.25, "linewidth": 0}
+WALL: dict[str, Any] = {"color": "0.45", "linewidth": 2.5, "zorder": 1}
 PANEL = (3.5, 2.8)  # inches
 MAX_STATES = 4  # shown side by side
 LINE = 28  # the characters that fit under a panel
@@ -64,12 +66,24 @@ def looks(names: Iterable[str]) -> list[dict[str, Any]]:
     return [{**(TRUE if name == "true" else next(others)), "label": name} for name in names]
 
 
+def regime_colour(k: int) -> str:
+    """The first is a lone model's."""
+    return (COLOURS[1], COLOURS[4], *COLOURS[2:4], COLOURS[5])[k % 5]
+
+
 def panels(
-    rows: int, columns: int, widen: float = 1, heighten: float = 1
+    rows: int, columns: int, widen: float = 1, heighten: float = 1, layout: Any = "constrained"
 ) -> tuple[Figure, np.ndarray]:
     size = (PANEL[0] * columns * widen, PANEL[1] * rows * heighten + 0.3)
-    figure = Figure(figsize=size, layout="constrained")
+    figure = Figure(figsize=size, layout=layout)
     return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def same_limits(axes: Sequence[Any] | np.ndarray, name: str) -> None:
+    """Give the panels one range of x or of y, which holds all of theirs."""
+    limits = np.array([getattr(panel, f"get_{name}lim")() for panel in axes])
+    for panel in axes:
+        getattr(panel, f"set_{name}lim")(limits.min(), limits.max())
 
 
 def padded_edges(low: float, high: float, bins: int, extra: int) -> np.ndarray:
@@ -102,6 +116,16 @@ def log_axis(axis: Any) -> None:
     axis.set_minor_formatter(minor)
 
 
+def signed_log_axis(axis: Any, smallest: float, low: float, high: float) -> None:
+    """Logarithmic on both sides of zero, down to a size. Only y has room for it."""
+    least = 10.0 ** math.floor(math.log10(smallest))
+    axis.axes.set_yscale("symlog", linthresh=least)
+    axis.axes.set_ylim(low, high)
+    axis.set_major_formatter("{x:g}")
+    axis.get_major_locator().set_params(numticks=6)
+    axis.set_minor_locator(matplotlib.ticker.NullLocator())
+
+
 def legend(figure: Figure) -> None:
     """One legend above all the panels, where it hides nothing."""
     entries = {
@@ -109,6 +133,8 @@ def legend(figure: Figure) -> None:
         for axes in figure.axes
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
+    if not entries:
+        return
     labels = [wrapped(label, 2 * LINE, 2) for label in entries]
     widths = sorted((0.65 + 0.075 * min(len(label), 2 * LINE) for label in labels), reverse=True)
     columns = max(1, int((np.cumsum(widths) < figure.get_figwidth()).sum()))

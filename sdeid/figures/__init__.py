@@ -1,0 +1,1 @@
+"""Figures of one model, beside its recording if it has one."""
