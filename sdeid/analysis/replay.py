@@ -51,7 +51,7 @@ def replay(
     step = RESOLUTION / (max(*rates, 2 * chain.pace if chain else 0) + 1e-300)
     unsteady = sde.structure.timed and (sde.structure.trend or isinstance(chain, Changes))
     reach = step * (UNSTEADY_STEPS if unsteady else STEPS)
-    shown, is_whole = _stretches(tracks, reach, isinstance(chain, Populations))
+    shown, is_whole = _stretches(tracks, _chosen(model, tracks), reach)
     passes = ResidualDiagnostics.of_all(model, shown)
 
     heads, lengths = _extents(shown)
@@ -75,15 +75,23 @@ def _extents(tracks: Tracks) -> tuple[Tensor, Tensor]:
     return heads, heads.diff(append=heads.new_tensor([len(tracks.first)]))
 
 
-def _stretches(tracks: Tracks, reach: float, many: bool) -> tuple[Tracks, bool]:
-    """The longest track, or several if they are short, for so long a time from their starts."""
+def _chosen(model: StateSpaceModel, tracks: Tracks) -> Tensor:
+    """The longest track, or several if they are short or differ in kind."""
+    lengths = _extents(tracks)[1]
+    usual = int(lengths[lengths > 1].median())
+    count = min(MOST_TRACKS, math.ceil(POINTS / usual))
+    if isinstance(model.sde.latent.chain, Populations):
+        count = MOST_TRACKS
+    if count == 1:
+        return lengths.argmax()[None]
+    # Where tracks end by leaving the view, the long ones are not like the others.
+    fair = (lengths >= (2 if model.observation.get(FieldOfView) else usual)).nonzero()[:, 0]
+    return fair[:: math.ceil(len(fair) / count)]
+
+
+def _stretches(tracks: Tracks, chosen: Tensor, reach: float) -> tuple[Tracks, bool]:
+    """Those tracks for so long a time from their starts, and whether that is all of them."""
     heads, lengths = _extents(tracks)
-    usual = lengths[lengths > 1].median()
-    count = MOST_TRACKS if many else min(MOST_TRACKS, math.ceil(POINTS / usual))
-    chosen = lengths.argmax()[None]
-    if count > 1:
-        fair = (lengths >= usual).nonzero()[:, 0]
-        chosen = fair[:: math.ceil(len(fair) / count)]
     pieces = []
     for head, length in zip(heads[chosen].tolist(), lengths[chosen].tolist(), strict=True):
         times = tracks.times[head : head + min(length, MOST_ROWS // len(chosen))]

@@ -11,7 +11,8 @@ CAPTIONS = {
         "The landscape",
         "The potential is −ln of the stationary density, so the process spends most time where it "
         "is low. With two states, arrows show the direction of the drift, and a state stands "
-        "still on its nullcline. A model that changes with time is frozen at the times named.",
+        "still on its nullcline. A model that changes with time is frozen at the times named. "
+        "If paths can leave a well for good, the potential is that of the ones that stay.",
     ),
     "rates": (
         "Drift and noise",
@@ -21,7 +22,7 @@ CAPTIONS = {
     ),
     "forecast": (
         "Forecast",
-        "The end of the last track, and where its next measurements may lie. The bands allow for "
+        "The end of a track, and where its next measurements may lie. The bands allow for "
         "the noise, and for the uncertainty of the present state and of the equation.",
     ),
     "long_run": (

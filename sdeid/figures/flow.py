@@ -12,10 +12,16 @@ from sdeid.analysis.held import Array, Held
 from sdeid.figures import style
 from sdeid.figures.scene import Scene
 from sdeid.sde.boxes import volume_points
+from sdeid.sde.dynamics import Dynamics
 
 SIDE, ARROW_EVERY = 75, 5
 DOTS = 1500
-EQUILIBRIUM: dict[str, Any] = {"markeredgecolor": "black", "zorder": 4, "linestyle": ""}
+EQUILIBRIUM: dict[str, Any] = {
+    "markeredgecolor": "black",
+    "markersize": 8,
+    "zorder": 4,
+    "linestyle": "",
+}
 
 
 def spanned(scene: Scene, sde: Held) -> Array:
@@ -28,7 +34,7 @@ def spanned(scene: Scene, sde: Held) -> Array:
     return box
 
 
-def has_drift(sde: Held) -> bool:
+def has_drift(sde: Dynamics) -> bool:
     return bool(sde.ito_drift(volume_points(sde.box, 16)).any())
 
 

@@ -10,6 +10,7 @@ from sdeid.analysis.outlook import Outlook
 from sdeid.errors import SdeidError
 from sdeid.figures import layout, style
 from sdeid.figures.scene import Scene
+from sdeid.statespace.observation import FieldOfView
 
 SHOWN_PATHS = 2
 PAST = 2.0  # horizons
@@ -17,14 +18,17 @@ PATHS = 500
 
 
 def forecast_figure(scene: Scene) -> Figure | None:
-    """Of the last track, unless the run has made its own forecast."""
+    """Of the last of the longest tracks, unless the run has made its own forecast."""
     assert scene.evidence
     evidence, outlook = scene.evidence, scene.evidence.outlook
     if not outlook:
+        if evidence.forecaster.fitted.observation.get(FieldOfView):  # its tracks have no future
+            return None
+        tracks = evidence.data.tracks
+        track = -1 - int(tracks.first.cumsum(0).bincount().flip(0).argmax())
         try:
             with warnings.catch_warnings(action="ignore"):
-                tracks = evidence.data.tracks
-                outlook = Outlook.of(evidence.forecaster, tracks, paths=PATHS, seed=scene.seed)
+                outlook = Outlook.of(evidence.forecaster, tracks, track, None, PATHS, scene.seed)
         except SdeidError:  # nobody asked for it, so it must not fail the run
             return None
     count = min(outlook.draws.shape[2], style.MAX_STATES)

@@ -9,8 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import ndimage
 
+from sdeid.analysis import absorbed
+from sdeid.analysis.domain import SIDES, Unconfined
+from sdeid.analysis.generator import Generator
+from sdeid.analysis.grid import Grid
 from sdeid.analysis.held import Array, Held
-from sdeid.analysis.landscape import Stationary
+from sdeid.analysis.landscape import Landscape, Stationary
 from sdeid.analysis.uncertainty import Uncertainty
 from sdeid.errors import SdeidError
 from sdeid.figures import layout, style
@@ -62,7 +66,7 @@ def landscape_figure(scene: Scene) -> Figure | None:
         (_draw_curves if shown == 1 else _draw_map)(panel, scene, group)
     for frame, panel in zip(flows, panels, strict=False):
         draw_flow(panel, scene, frame.sde)
-        panel.set_title(", ".join(filter(None, ["drift", frame.name])))
+        panel.set_title(f"drift\n{frame.name}".strip())
     for panel in panels:
         panel.remove()
     if inputs := sde.structure.inputs:
@@ -113,26 +117,34 @@ def _potential(scene: Scene, frame: Frame, shown: int) -> Potential | None:
     x, kept = np.reshape(np.meshgrid(*axes, indexing="ij"), (shown, -1)), list(range(shown))
     try:
         with warnings.catch_warnings(action="ignore"):
-            stationary = Stationary.of(frame.sde)
+            stationary = _stationary(frame.sde, box)
             values, band = stationary.marginal(kept).potential(x), None
             if d == 1 and frame.uncertainty.rank and not frame.sde.latent:
-                band = values + _band_offsets(stationary, frame, x, int(values.argmin()))
+                band = values + _band_offsets(stationary, frame, x)
     except SdeidError:  # it has no stationary density, or none that a grid resolves
         return None
     values = values.reshape([len(axis) for axis in axes])
     return Potential(axes, values, band) if np.isfinite(values).any() else None
 
 
-def _band_offsets(stationary: Stationary, frame: Frame, x: Array, lowest: int) -> Array:
-    """Of the heights above the lowest point."""
+def _stationary(sde: Held, box: Array) -> Stationary:
+    """A well that paths can leave for good, as before it tips, is closed at the box's ends."""
+    try:
+        return Stationary.of(sde)
+    except Unconfined:
+        if sde.structure.dimension > 1 or not sde.wells.size:
+            raise
+    grids = [Grid(sde.structure, box, side) for side in SIDES[1][1::-1]]
+    return Stationary(sde, *(Landscape(g, absorbed.stationary(Generator(sde, g))) for g in grids))
+
+
+def _band_offsets(stationary: Stationary, frame: Frame, x: Array) -> Array:
     reading = stationary.rough.grid.interpolation(x)
 
     def heights(model: SDE) -> Array:
-        values = reading @ stationary.redone(frame.sde.like(model)).heights
-        return values - values[lowest]
+        return reading @ stationary.redone(frame.sde.like(model)).heights
 
-    own = reading @ stationary.rough.heights
-    return frame.uncertainty.linear_ends(heights) - (own - own[lowest])
+    return frame.uncertainty.linear_ends(heights) - reading @ stationary.rough.heights
 
 
 def _simulated(scene: Scene, axes: list[Array]) -> Potential | None:
@@ -152,7 +164,7 @@ def _simulated(scene: Scene, axes: list[Array]) -> Potential | None:
 
 
 def _draw_curves(panel: Axes, scene: Scene, found: list[tuple[Frame, Potential]]) -> None:
-    top = 1.0
+    bottom, top = 0.0, 1.0
     for k, (frame, ((x,), values, band, source)) in enumerate(found):
         colour, known = frame.colour, np.isfinite(values)
         look: dict[str, Any] = style.MODEL | {"color": colour}
@@ -167,32 +179,31 @@ def _draw_curves(panel: Axes, scene: Scene, found: list[tuple[Frame, Potential]]
         passes = level[1:-1][(level[1:-1] > level[2:]) & (level[1:-1] > level[:-2])]
         top = max(top, min(level.max(), CEILING), passes.max(initial=0))
     if scene.evidence and not (frame.name or scene.sde.structure.inputs):
-        top = max(top, _draw_histogram(panel, scene, x[known], values[known]))
-    panel.set(ylabel="potential, −ln density", ylim=(-0.08 * top, 1.1 * top))
+        heights = _draw_histogram(panel, scene, x[known], values[known])
+        bottom, top = heights.min(initial=bottom), heights.max(initial=top)
+    panel.set(ylabel="potential, −ln density", ylim=(bottom - 0.1 * top, 1.1 * top))
     scene.state_axis(panel.xaxis, 0)
 
 
-def _draw_histogram(panel: Axes, scene: Scene, x: Array, values: Array) -> float:
-    """The data's own −ln density, on the model's scale. Return its highest value."""
+def _draw_histogram(panel: Axes, scene: Scene, x: Array, values: Array) -> Array:
+    """The data's own −ln density, on the model's scale."""
     visited = scene.visited[0].numpy()
     counts, edges = np.histogram(visited, int(np.clip(len(visited) ** 0.4, 8, 40)))
     centres, kept = (edges[1:] + edges[:-1]) / 2, counts >= FEWEST
     density = counts[kept] / len(visited) / np.diff(edges)[kept]
     heights = -np.log(density * np.exp(-values).sum() * np.diff(x).min())
     panel.plot(centres[kept], heights, "o", color="black", markersize=2.5, label="data")
-    return heights.max(initial=0)
+    return heights
 
 
 def _draw_map(panel: Axes, scene: Scene, found: list[tuple[Frame, Potential]]) -> None:
     ((frame, (axes, values, _, source)),) = found
     heights = np.nan_to_num(values.T, nan=2 * LEVELS[-1]).clip(0, 2 * LEVELS[-1])
-    shading = panel.contourf(*axes, heights, LEVELS, cmap="viridis")
-    panel.fill([], [], color=shading.cmap(0.05), label="potential 0")
-    panel.fill([], [], color=shading.cmap(0.95), label=f"{LEVELS[-1]:g}, in steps of {LEVELS[1]:g}")
+    panel.contourf(*axes, heights, LEVELS, cmap="viridis")
     if frame.sde.latent.regimes == 1:
         draw_stable(panel, *frame.sde.wells[:2])
-    simulated = "" if source == "model" else "simulated"
-    panel.set_title(", ".join(filter(None, ["potential", frame.name or simulated])))
+    which = frame.name or ("" if source == "model" else "simulated")
+    panel.set_title(f"potential, 0 (dark) to {LEVELS[-1]:g}\n{which}".strip())
     box = spanned(scene, frame.sde)
     panel.set(xlim=box[:, 0], ylim=box[:, 1])
     scene.state_axis(panel.xaxis, 0)

@@ -17,7 +17,7 @@ from matplotlib.transforms import ScaledTranslation
 from sdeid.figures import style
 
 # In inches, for the font in `style`.
-DIGIT, LINE, TICK, GAP = 0.08, 0.165, 0.14, 0.08
+DIGIT, LINE, TICK, GAP = 0.08, 0.165, 0.16, 0.08
 MOST_TICKS = 6
 
 
@@ -85,7 +85,8 @@ def _tick_width(axis: Axis, most: int) -> tuple[float, bool]:
     if isinstance(locator, AutoLocator):
         locator.set_params(nbins=max(2, most), steps=[1, 2, 5, 10])
     labels = formatter.format_ticks(list(locator()))
-    return DIGIT * max(map(len, labels), default=0), bool(formatter.get_offset())
+    widths = (len(label) + 0.4 * sum(map(label.count, "+−")) for label in labels)
+    return DIGIT * max(widths, default=0), bool(formatter.get_offset())
 
 
 def _height(text: Text) -> float:

@@ -9,15 +9,21 @@ from torch import Tensor
 from sdeid.analysis.predictive import PredictiveSimulation, autocorrelation
 from sdeid.data.tracks import Tracks
 from sdeid.figures import layout, style
+from sdeid.figures.flow import has_drift
 from sdeid.figures.scene import Scene
 
+FEW_TRACKS = 10
 LOOKS = {"data": style.TRUE, "simulated": style.MODEL | {"linestyle": "--"}}
 
 
-def long_run_figure(scene: Scene) -> Figure:
+def long_run_figure(scene: Scene) -> Figure | None:
+    """None for a few free random walks, whose density and autocorrelation are mere chance."""
     assert scene.evidence
-    diagnostics, simulation = scene.evidence.diagnostics, scene.simulation
-    structure = scene.sde.structure
+    diagnostics, structure = scene.evidence.diagnostics, scene.sde.structure
+    is_free = not (structure.walls or structure.angles or has_drift(scene.sde))
+    if is_free and diagnostics.tracks.starts < FEW_TRACKS:
+        return None
+    simulation = scene.simulation
     count = min(style.MAX_STATES, len(diagnostics.tracks.states))
     both = {"data": diagnostics.tracks, "simulated": simulation.tracks}
     values = {name: structure.wrapped(tracks.states)[:count] for name, tracks in both.items()}

@@ -39,10 +39,19 @@ def rates_figure(scene: Scene) -> Figure:
         entries = [(k, j, "drift f") for j in (variables if few else [state])]
         entries += [(len(free) + k, state, size)] if noisy else []
         for panel, (rate, j, quantity) in zip(row, entries, strict=True):
-            ends = [_draw_curve(panel, scene, j, c, v[rate], o[:, rate]) for c, v, o in drawn[j]]
-            ends += [_draw_bins(panel, scene, profile, rate) for profile in bins.get(j, ())]
+            # Over many decades only the rates relative to the state can be read.
+            power = (1 if rate < len(free) else 2) if j == state and scene.logarithmic[j] else 0
+            ends = [
+                _draw_curve(
+                    panel, scene, j, c, v[rate] / c.along**power, o[:, rate] / c.along**power
+                )
+                for c, v, o in drawn[j]
+            ]
+            ends += [_draw_bins(panel, scene, profile, rate, power) for profile in bins.get(j, ())]
             _frame(panel, scene, j, torch.cat(ends).nan_to_num(0, 0, 0), rate >= len(free))
-            panel.set_ylabel(f"{mean}{quantity} of {structure.states[state]}")
+            name = structure.states[state]
+            over = ("", f", over {name}", f", over {name}²")[power]
+            panel.set_ylabel(f"{mean}{quantity} of {name}{over}")
         # On a scale of its own, a mean that is all but zero would look wild.
         if not any(scene.logarithmic):
             style.same_limits(row[: columns - noisy], "y")
@@ -81,15 +90,15 @@ def _draw_curve(
     if not scene.evidence:
         return torch.cat([values, (values + offsets).median(1).values])
     low, high = np.quantile(scene.sde.structure.folded(scene.visited)[j], [TAIL, 1 - TAIL])
-    return values[(along >= low) & (along <= high)]
+    return torch.cat([values[None], values + offsets])[:, (along >= low) & (along <= high)].ravel()
 
 
-def _draw_bins(panel: Axes, scene: Scene, profile: Profile, rate: int) -> Tensor:
+def _draw_bins(panel: Axes, scene: Scene, profile: Profile, rate: int, power: int) -> Tensor:
     """Return the values that the panel must show."""
     assert profile.misses is not None
     assert profile.errors is not None
-    observed = profile.rates(scene.sde)[rate] + profile.misses[rate]
-    reach, look = Z95 * profile.errors[rate], style.DATA
+    observed = (profile.rates(scene.sde)[rate] + profile.misses[rate]) / profile.along**power
+    reach, look = Z95 * profile.errors[rate] / profile.along**power, style.DATA
     if scene.sde.latent.regimes > 1:
         look = look | {"color": style.regime_colour(profile.regime)}
     label = None if profile.regime else "data, binned"
@@ -105,13 +114,9 @@ def _frame(panel: Axes, scene: Scene, j: int, ends: Tensor, is_noise: bool) -> N
     if scene.evidence:
         _shade_empty(panel, structure.folded(scene.visited)[j].numpy(), scene.logarithmic[j])
     bottom, top = min(0, float(ends.min())), max(0, float(ends.max()))
-    if scene.logarithmic[j] and ends.any():
-        sizes = ends[ends > 0] if is_noise else ends[ends != 0].abs()
-        if is_noise:
-            style.log_axis(panel.yaxis)
-            panel.set_ylim(float(sizes.min()) / 2, 2 * top)
-        else:
-            style.signed_log_axis(panel.yaxis, float(sizes.min()), 2 * bottom, 2 * top)
+    if is_noise and scene.logarithmic[j] and top > 100 * (least := float(ends.abs().min())) > 0:
+        style.log_axis(panel.yaxis)
+        panel.set_ylim(least / 2, 2 * top)
         return
     margin = (top - bottom) / 6 or 1
     panel.set_ylim(0 if is_noise else bottom - margin, top + margin)

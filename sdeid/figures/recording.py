@@ -26,7 +26,7 @@ def recording_figure(scene: Scene) -> Figure:
         :MOST_HIDDEN
     ]
     rows = len(shown) + bool(volatility)
-    figure, axes = layout.panels(rows, 2, widen=1.3, heighten=0.75 if rows == 1 else 0.6)
+    figure, axes = layout.panels(rows, 2, widen=1.3, heighten=0.9 if rows == 1 else 0.68)
     for column, course, colour in zip(
         axes.T, courses, ("black", style.MODEL["color"]), strict=True
     ):
@@ -49,8 +49,11 @@ def recording_figure(scene: Scene) -> Figure:
         style.same_limits(row, "y")
     style.same_limits(axes.ravel(), "x")
     total = evidence.data.tracks.starts
-    part = f", {count} of {total:,} tracks" if count < total else ""
-    axes[0, 0].set_title(f"recorded{part}" if is_whole else f"recorded{part}: the start")
+    tracks = f"{count} of the {total:,} tracks" if count < total else "each track"
+    if count < total or not is_whole:
+        tracks = tracks if total > 1 else "the recording"
+        figure.supxlabel(f"This is {tracks}." if is_whole else f"This is the start of {tracks}.")
+    axes[0, 0].set_title("recorded")
     axes[0, 1].set_title("simulated")
     style.legend(figure)
     return figure

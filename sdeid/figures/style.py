@@ -116,16 +116,6 @@ def log_axis(axis: Any) -> None:
     axis.set_minor_formatter(minor)
 
 
-def signed_log_axis(axis: Any, smallest: float, low: float, high: float) -> None:
-    """Logarithmic on both sides of zero, down to a size. Only y has room for it."""
-    least = 10.0 ** math.floor(math.log10(smallest))
-    axis.axes.set_yscale("symlog", linthresh=least)
-    axis.axes.set_ylim(low, high)
-    axis.set_major_formatter("{x:g}")
-    axis.get_major_locator().set_params(numticks=6)
-    axis.set_minor_locator(matplotlib.ticker.NullLocator())
-
-
 def legend(figure: Figure) -> None:
     """One legend above all the panels, where it hides nothing."""
     entries = {

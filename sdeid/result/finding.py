@@ -30,8 +30,8 @@ ALLOWANCES = {
 
 def sentences(model: FittedSDE, estimate: Estimate, assessment: Assessment | None) -> list[str]:
     recorded = model.structure.without_hidden(estimate.order == 2).states
-    subject = listed(recorded) if len(recorded) <= NAMED_STATES else f"The {len(recorded)} states"
-    lines = [f"{subject} {'moves' if len(recorded) == 1 else 'move'} with {_kind(model)}."]
+    subject = listed(recorded) if len(recorded) <= NAMED_STATES else f"the {len(recorded)} states"
+    lines = [f"The model of {subject} has {_kind(model)}."]
     lines += _process(model, estimate)
     if assessment and assessment.stable_states:
         lines.append(_resting(model, assessment.stable_states, len(recorded)))
@@ -95,7 +95,8 @@ def _process(model: FittedSDE, estimate: Estimate) -> list[str]:
         features.append("a trend in time")
     if structure.walls:
         features.append("reflecting walls" if structure.walls[1:] else "a reflecting wall")
-    return lines + ([f"The process has {listed(features)}."] if features else [])
+    lines += [f"It also has {listed(features)}."] if features else []
+    return lines + ([f"It is periodic in {listed(structure.angles)}."] if structure.angles else [])
 
 
 def _resting(model: FittedSDE, states: tuple[StableState, ...], recorded: int) -> str:
