@@ -45,10 +45,7 @@ def draw_stable(panel: Axes, x: Array, y: Array) -> None:
 
 def draw_flow(panel: Axes, scene: Scene, sde: Held) -> None:
     box = spanned(scene, sde)
-    spacings = [np.geomspace if flag else np.linspace for flag in scene.logarithmic[:2]]
-    x = np.array(
-        np.meshgrid(*(space(*ends, SIDE) for space, ends in zip(spacings, box.T, strict=True)))
-    )
+    x = np.array(np.meshgrid(*(scene.spaced(j, box[0, j], box[1, j], SIDE) for j in (0, 1))))
     f = sde.ito_drift(torch.from_numpy(x)).numpy()
     if scene.evidence:
         dots = scene.visited[:2, :: 1 + scene.visited.shape[1] // DOTS]
@@ -56,7 +53,7 @@ def draw_flow(panel: Axes, scene: Scene, sde: Held) -> None:
     # Each arrow is one cell of the grid long, so it shows the direction alone.
     cells = np.array([np.gradient(x[0], axis=1), np.gradient(x[1], axis=0)])
     arrows = 0.7 * ARROW_EVERY * f / (np.hypot(*(f / cells)) + 1e-300)
-    some = (..., *[slice(ARROW_EVERY // 2, None, ARROW_EVERY)] * 2)
+    some: Any = (..., *[slice(ARROW_EVERY // 2, None, ARROW_EVERY)] * 2)
     look: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 1, "width": 0.003}
     panel.quiver(*x[some], *arrows[some], color="0.3", headwidth=4, **look)
     for name, rate, colour in zip(sde.structure.states, f, style.COLOURS[1:], strict=False):

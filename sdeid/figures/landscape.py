@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy import ndimage
+from scipy import integrate, ndimage
 
 from sdeid.analysis import absorbed
 from sdeid.analysis.domain import SIDES, Unconfined
@@ -86,7 +86,7 @@ def _frames(scene: Scene, each_regime: bool) -> list[Frame]:
         times = list(np.linspace(first, last, 3) if structure.dimension == 1 else [first, last])
         if cyclic:
             times = list(first + structure.forcing[0] * np.arange(len(times)) / len(times))
-    frames = []
+    frames: list[Frame] = []
     for k in range(sde.latent.regimes if several else 1):
 
         def part(model: Any, k: int = k) -> SDE:
@@ -107,7 +107,9 @@ def _potential(scene: Scene, frame: Frame, shown: int) -> Potential | None:
     if not structure.noises:
         return None
     box = spanned(scene, frame.sde)
-    axes = [np.linspace(*ends, POINTS if shown == 1 else SIDE) for ends in box.T[:shown]]
+    axes = [
+        scene.spaced(j, box[0, j], box[1, j], POINTS if shown == 1 else SIDE) for j in range(shown)
+    ]
     is_steady = not (frame.name or structure.inputs or any(scene.logarithmic))
     if d > 1 and scene.evidence and is_steady and (simulated := _simulated(scene, axes)):
         return simulated
@@ -124,7 +126,7 @@ def _potential(scene: Scene, frame: Frame, shown: int) -> Potential | None:
     except SdeidError:  # it has no stationary density, or none that a grid resolves
         return None
     values = values.reshape([len(axis) for axis in axes])
-    return Potential(axes, values, band) if np.isfinite(values).any() else None
+    return Potential(axes, values, band) if np.isfinite(values).sum() > 2 else None
 
 
 def _stationary(sde: Held, box: Array) -> Stationary:
@@ -160,7 +162,8 @@ def _simulated(scene: Scene, axes: list[Array]) -> Potential | None:
     counts = ndimage.gaussian_filter(counts, 0.8 * (len(axes) - 1), mode="nearest")
     values = -np.log(np.where(counts > 1, counts, np.nan) / max(counts.max(), 1))
     centres = [(own[1:] + own[:-1]) / 2 for own in edges]
-    return Potential(centres, values, source="model, simulated")
+    is_seen = np.isfinite(values).sum() > 2
+    return Potential(centres, values, source="model, simulated") if is_seen else None
 
 
 def _draw_curves(panel: Axes, scene: Scene, found: list[tuple[Frame, Potential]]) -> None:
@@ -188,10 +191,11 @@ def _draw_curves(panel: Axes, scene: Scene, found: list[tuple[Frame, Potential]]
 def _draw_histogram(panel: Axes, scene: Scene, x: Array, values: Array) -> Array:
     """The data's own −ln density, on the model's scale."""
     visited = scene.visited[0].numpy()
-    counts, edges = np.histogram(visited, int(np.clip(len(visited) ** 0.4, 8, 40)))
+    bins = int(np.clip(len(visited) ** 0.4, 8, 40))
+    counts, edges = np.histogram(visited, scene.spaced(0, visited.min(), visited.max(), bins + 1))
     centres, kept = (edges[1:] + edges[:-1]) / 2, counts >= FEWEST
     density = counts[kept] / len(visited) / np.diff(edges)[kept]
-    heights = -np.log(density * np.exp(-values).sum() * np.diff(x).min())
+    heights = -np.log(density * integrate.trapezoid(np.exp(-values), x))
     panel.plot(centres[kept], heights, "o", color="black", markersize=2.5, label="data")
     return heights
 

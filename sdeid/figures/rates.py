@@ -72,8 +72,7 @@ def _cuts(scene: Scene, j: int) -> list[Profile]:
     low, high = scene.visited[j].aminmax() if scene.evidence else sde.box[:, j]
     if j == len(sde.box.T) - 1 and structure.forcing and not structure.trend:
         high = low + structure.forcing[0]
-    spacing = np.geomspace if scene.logarithmic[j] else np.linspace
-    along = torch.from_numpy(spacing(float(low), float(high), POINTS))
+    along = torch.from_numpy(scene.spaced(j, float(low), float(high), POINTS))
     return [cut(k, sde.box.mean(0), j, along) for k in range(sde.latent.regimes)]
 
 

@@ -86,6 +86,11 @@ class Scene:
             flags[j] = bool(high > 10**DECADES * low and not (values <= 0).any())
         return flags
 
+    def spaced(self, j: int, low: float, high: float, count: int) -> np.ndarray:
+        """Values of a variable that are evenly spaced on its axis."""
+        spacing = np.geomspace if self.logarithmic[j] and low > 0 else np.linspace
+        return spacing(low, high, count)
+
     def label(self, j: int) -> str:
         """Of a variable, as the file has it."""
         structure = self.sde.structure

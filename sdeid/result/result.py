@@ -151,7 +151,8 @@ class Result(Shown):
         if data is None and (dt is not None or reading):
             raise SdeidError(f"{next(iter(reading), 'dt')} says how to read data. Give data too.")
         measured = self.measurements if data is None else self._read(data, dt, reading)
-        return Figures.of(Scene(self, measured and Evidence(measured, self.forecaster), seed))
+        evidence = Evidence(measured, self.forecaster) if measured else None
+        return Figures.of(Scene(self, evidence, seed))
 
     def _read(self, data: Any, dt: float | str | None, reading: dict[str, Any]) -> Measurements:
         source = typed(Source, reading | {"data": None}, "")
