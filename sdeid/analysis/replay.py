@@ -18,10 +18,10 @@ from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.observation import FieldOfView
 from sdeid.statespace.smoother import smooth
 
-POINTS = 400  # along a track: about one for each pixel of a panel
+POINTS = 350  # along a track: about one for each pixel of a panel
 MOST_TRACKS = 8
 RESOLUTION = 0.5  # the step, in the model's shortest usual time scale
-STEPS = 400  # for a steady model, which looks alike throughout
+STEPS = 300  # for a steady model, which looks alike throughout
 UNSTEADY_STEPS = 8000
 FAR = 3.0  # widths of the data, beyond which a path has run off
 

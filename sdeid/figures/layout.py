@@ -68,12 +68,9 @@ def _margins(axes: Axes) -> tuple[float, float, float, float]:
     across, factor = _tick_width(axes.xaxis, min(MOST_TICKS, int(room / (across + 2 * GAP))))
     beside, raised = _tick_width(axes.yaxis, MOST_TICKS - 1)
     left, below = TICK + beside, TICK + LINE * (1 + factor)
-    for axis, place, shift in (
-        (axes.xaxis, (0.5, 0), (0, -below)),
-        (axes.yaxis, (0, 0.5), (-left, 0)),
-    ):
-        moved = axes.transAxes + ScaledTranslation(*shift, axes.figure.dpi_scale_trans)
-        axis.set_label_coords(*place, moved)
+    inches = axes.figure.dpi_scale_trans
+    axes.xaxis.set_label_coords(0.5, 0, axes.transAxes + ScaledTranslation(0, -below, inches))  # type: ignore[arg-type]
+    axes.yaxis.set_label_coords(0, 0.5, axes.transAxes + ScaledTranslation(-left, 0, inches))  # type: ignore[arg-type]
     above = _height(axes.title) + LINE * raised + GAP
     left, below = left + _height(axes.yaxis.label), below + _height(axes.xaxis.label)
     return left + GAP, across / 2 + GAP, above, below + GAP

@@ -76,4 +76,4 @@ def _lags(simulation: PredictiveSimulation, tracks: Tracks, values: Tensor) -> T
     trial = torch.tensor([k for k in (12, 25, 50, 100, 200, 400) if k < longest] + [longest])
     dead = (autocorrelation(tracks, values, gap * trial.double()).abs() < 0.2).all(0)
     reach = int(trial[min(len(trial) - 1, int(dead.int().argmax()) + 1) if dead.any() else -1])
-    return gap * torch.arange(0, reach + 1, 1 + reach // 100, dtype=torch.float64)
+    return gap * torch.arange(0, reach + 1, 1 + reach // 60, dtype=torch.float64)
