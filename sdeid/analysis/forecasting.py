@@ -16,14 +16,14 @@ from sdeid.analysis.uncertainty import covariance_root
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError, require_count
 from sdeid.learners.estimate import Estimate
-from sdeid.models.extrapolation import continued
+from sdeid.models.extrapolation import continued, holds_far_away
 from sdeid.models.fitted import FittedSDE
 from sdeid.resources import require_memory
 from sdeid.sde.inputs import InputPath, input_columns
 from sdeid.sde.latent import drawn
 from sdeid.sde.latent_paths import LatentPaths
 from sdeid.sde.matrices import clipped_cholesky
-from sdeid.sde.simulation import Simulator, seeded, wiener
+from sdeid.sde.simulation import Simulator, require_survivors, seeded, wiener
 from sdeid.statespace.marginals import LONG_STEP, Marginals
 from sdeid.statespace.measuring import measured
 from sdeid.statespace.model import StateSpaceModel
@@ -32,6 +32,8 @@ from sdeid.statespace.present import FilterSettings, Present
 RESOLUTION = 0.4  # the step, in the model's shortest usual time scale
 FIRST_STEPS = 4  # in the first usual step, over which a position's spread is still growing as t³
 EXPOSURE_POINTS = 4
+FEW_SURVIVORS = 0.05
+REACH = 0.5  # of the data's range, beyond which a path has run off
 ENOUGH_STEPS, MOST_STEPS = 500, 100_000
 
 
@@ -91,9 +93,33 @@ class Forecaster:
         true = torch.stack(
             [torch.stack([kept[k][:recorded] for k in own]).mean(0) for own in places.tolist()], 1
         )
+        true = true[..., self._survivors(true, model.sde.box, generator)]
         return (
             measured(model.observation, true.flatten(1), generator).view_as(true).permute(1, 2, 0)
         )
+
+    def _survivors(self, true: Tensor, box: Tensor, generator: torch.Generator) -> Tensor:
+        """The paths, with a copy of another in place of each that ran off. A selected drift may
+        turn outward beyond the data, which never went there. If nearly all do, they stand."""
+        points = self.fitted.sde.structure.wrapped(true)
+        low, high = box[:, : len(true), None, None]
+        good = true.isfinite().all(1).all(0)
+        near = (
+            ((points >= low.lerp(high, -REACH)) & (points <= low.lerp(high, 1 + REACH)))
+            .all(1)
+            .all(0)
+        )
+        if not self._holds_far_away and near.double().mean() > FEW_SURVIVORS:
+            good = near
+        require_survivors(1 - float(good.double().mean()))
+        others = good.nonzero()[:, 0][
+            torch.randint(int(good.sum()), good.shape, generator=generator)
+        ]
+        return torch.arange(len(good)).where(good, others)
+
+    @functools.cached_property
+    def _holds_far_away(self) -> bool:
+        return holds_far_away(self.fitted.sde)
 
     def _leads(self, times: Tensor, now: float, past: Tracks) -> Tensor:
         leads = times.flatten() - now

@@ -7,6 +7,7 @@ import sympy
 
 from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE
+from sdeid.models.function import Function
 from sdeid.models.terms import Terms
 from sdeid.sde import formulas
 
@@ -16,10 +17,10 @@ Model = TypeVar("Model", bound=FittedSDE)
 
 
 def continued(model: Model) -> Model:
-    """The same model among the data. Beyond them the drift's terms grow only linearly, so no path
-    can explode; and an entry of G whose terms offset each other keeps its value at the edge. A
-    user's own formulas, and a G such as b x², hold everywhere."""
-    if type(model) is not FieldModel or model.structure.gradient:
+    """The same model among the data. Beyond them a drift's terms grow only linearly. An entry of G
+    whose terms offset each other keeps its value at the edge, and so does a function with no
+    formula. A user's own formulas, and a G such as b x², hold everywhere."""
+    if not isinstance(model, FieldModel) or model.structure.gradient:
         return model
     low, high = model.box
     wide = low.lerp(high, -MARGIN).tolist(), low.lerp(high, 1 + MARGIN).tolist()
@@ -38,7 +39,20 @@ def continued(model: Model) -> Model:
         else f
         for f in model.noise_functions
     ]
-    return replace(model, drift_functions=tuple(drift), noise_functions=tuple(noise))
+    return replace(model, drift_functions=tuple(drift), noise_functions=tuple(noise), held=True)
+
+
+def holds_far_away(model: FittedSDE) -> bool:
+    """Whether the drift is linear in the states, or is the user's own."""
+    states = [formulas.symbol(name) for name in model.structure.states]
+
+    def holds(function: Function) -> bool:
+        if not isinstance(function, Terms):
+            return function.symbolic
+        terms = (formulas.read(term, function.variables) for term in function.library)
+        return not any(term.diff(x).has(*states) for term in terms for x in states)
+
+    return model.structure != model.structure.plain or all(map(holds, model.drift_functions))
 
 
 def _term(text: str, terms: Terms, ranges: dict[str, tuple[float, float]], growing: int) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
@@ -51,6 +51,8 @@ class FieldModel(FittedSDE):
 
     positive: bool = False  # pass L's diagonal through a softplus; for Adam only
     periodic: bool = False  # whether a function that is not symbolic sees the points `on_circles`
+    # Whether such a function keeps, beyond the box, the value that it has at the edge.
+    held: bool = field(default=False, kw_only=True, metadata={"saved": False})
 
     default_method = "split"
 
@@ -92,7 +94,11 @@ class FieldModel(FittedSDE):
         return values
 
     def seen_by(self, kind: type[Function], points: Tensor) -> Tensor:
-        return on_circles(self.structure, points) if self.periodic and not kind.symbolic else points
+        if kind.symbolic:
+            return points
+        if self.held:
+            points = points.clamp(*self._held_box.to(points).view(2, -1, *[1] * (points.ndim - 1)))
+        return on_circles(self.structure, points) if self.periodic else points
 
     def kramers_moyal(self, points: Tensor, part: Part = "both") -> Tensor:
         if not self._by_factor or part == "drift":
@@ -148,6 +154,16 @@ class FieldModel(FittedSDE):
     def _with_known(self, f: Tensor, points: Tensor) -> Tensor:
         known = self.structure.known
         return torch.cat([f, self._known(points.unbind())])[self._order] if known else f
+
+    @functools.cached_property
+    def _held_box(self) -> Tensor:
+        """What wraps around is not held."""
+        structure, box = self.structure, self.box.clone()
+        free = [structure.states.index(name) for name in structure.angles]
+        box[:, [*free, -1] if structure.forcing else free] = box.new_tensor(
+            [[-math.inf], [math.inf]]
+        )
+        return box
 
     @functools.cached_property
     def _order(self) -> list[int]:

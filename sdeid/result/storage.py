@@ -106,6 +106,10 @@ KINDS: dict[str, type] = {
 
 
 def save_model(model: Result | FittedSDE, folder: Path, name: str = MODEL_FILE) -> None:
+    if not isinstance(model, Result | FittedSDE):
+        raise SdeidError(
+            f"A {type(model).__name__} is no fitted model. Save what sdeid.fit returns."
+        )
     result = model if isinstance(model, Result) else Result(model)
     arrays: dict[str, Tensor] = {}
     description = json.dumps(describe(result, "result", arrays, KINDS))
