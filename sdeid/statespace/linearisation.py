@@ -10,8 +10,8 @@ from torch import Tensor
 from sdeid.models.fitted import FittedSDE
 from sdeid.sde.matrices import outer
 
-FORGOTTEN = 1e-4  # the share of an innovation's variance that may stem from the filter's start
-LONGEST_MEMORY = 200  # rows
+FORGOTTEN = 3e-4  # the share of an innovation's variance that may stem from the filter's start
+LONGEST_MEMORY = 120  # rows
 
 
 class Linearisation(NamedTuple):

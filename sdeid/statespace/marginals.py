@@ -78,10 +78,14 @@ class Marginals(NamedTuple):
         misses = torch.cat([speed, speed.new_zeros(d - recorded)]) - linear.drift
         slopes = linear.jacobian[:, shown:] * widths[shown:] / widths[:, None]
         mean[shown:] += widths[shown:] * (torch.linalg.pinv(slopes) @ (misses / widths))
+        mean[shown:] = mean[shown:].clamp(*box[:, shown:d])
 
         covariance = linear.stationary(float(tracks.steps.sum()) / tracks.starts)
         # A limit cycle, or hops between wells, spread the states further than the noise does.
         covariance *= (self.variance / covariance.diagonal()[:shown]).min().clamp_min(1)
+        # A state that wanders has no stationary law, and the box then bounds it.
+        narrowing = (widths / 3 / covariance.diagonal().sqrt()).nan_to_num(1).clamp_max(1)
+        covariance *= narrowing * narrowing[:, None]
         factor = torch.linalg.cholesky_ex(covariance + (1e-12 * widths**2).diag())[0]
         loadings = factor / factor.diagonal()
         loadings[shown:, :shown] = loadings[shown:, :shown] @ loadings[:shown, :shown].inverse()

@@ -8,10 +8,12 @@ from itertools import compress
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from sdeid.learners.transition.fit import Fit
 from sdeid.learners.transition.initial import noise_on_positions
 from sdeid.learners.transition.penalty import FURTHER, PART
+from sdeid.learners.transition.screening import with_scaled_noise
 from sdeid.optim.levenberg_marquardt import inverse
 from sdeid.sde.latent import Latent
 from sdeid.sde.structure import Structure
@@ -74,7 +76,10 @@ def measurement_noise(fit: Fit, now: Specification) -> Iterator[Proposal]:
     fitted = (shown | (not (blur and blur.longest))).nonzero()[:, 0].tolist()
     noise = MeasurementNoise(tuple((share * shown * fit.point.variances).tolist()), tuple(fitted))
     specification = replace(now, observation=now.observation.with_part(noise))
-    yield Proposal(noise.name, float(gains[shown].sum()) - PART, specification)
+    promise = float(gains[shown].sum()) - PART
+    yield Proposal(noise.name, promise, specification)
+    for varying in _varying_from_the_start(fit, now, share) if shown.all() else ():
+        yield varying._replace(promise=promise + varying.promise)
 
 
 def varying_noise(fit: Fit, now: Specification) -> Iterator[Proposal]:
@@ -88,18 +93,50 @@ def varying_noise(fit: Fit, now: Specification) -> Iterator[Proposal]:
     scores = -(innovations.earlier_score[:, 1:] * innovations.score[:, :-1])[:, both]
     states = innovations.origin[:recorded, 1:][:, both]
     flat = VaryingNoise((), tuple(states.mean(1).tolist()), tuple(states.std(1).tolist()))
-    features = torch.cat([torch.ones_like(states[:1]), flat.features(states)])
-    promise = 0.0
-    for terms in features * scores[:, None]:
-        total, information = terms.sum(1), terms @ terms.T
-        promise += (
-            float(total @ inverse(information) @ total - total[0] ** 2 / information[0, 0]) / 2
-        )
     varying = flat.with_parameters([0.0] * (2 * recorded**2))
-    promise -= PART + FURTHER * (len(varying.coefficients) - 1)
+    promise = _gain_by_variation(varying, states, scores)
     yield Proposal(
         varying.name, promise, replace(now, observation=now.observation.with_part(varying))
     )
+
+
+def _gain_by_variation(varying: VaryingNoise, states: Tensor, scores: Tensor) -> float:
+    """Less its penalty, from the scores for each state's error variance at these states."""
+    features = torch.cat([torch.ones_like(states[:1]), varying.features(states)])
+    gain = 0.0
+    for terms in features * scores[:, None]:
+        total, information = terms.sum(1), terms @ terms.T
+        gain += float(total @ inverse(information) @ total - total[0] ** 2 / information[0, 0]) / 2
+    return gain - PART - FURTHER * (2 * len(states) ** 2 - 1)
+
+
+def _varying_from_the_start(fit: Fit, now: Specification, share: Tensor) -> Iterator[Proposal]:
+    """Where the errors vary much, they have passed for a G that does, and no constant error can fit
+    the quietest rows. They then start as the same share of every innovation's variance."""
+    innovations, recorded = fit.innovations, len(fit.tracks.states)
+    if recorded > FEW_STATES or now.inertial or now.hidden or now.latent.regimes > 1:
+        return
+    both = innovations.counted[1:] & innovations.counted[:-1]
+    states, variances = innovations.origin[:recorded, :-1][:, both], innovations.variances[:, :-1]
+    variances = variances[:, both].maximum(variances.mean(1, keepdim=True) / 100)
+    flat = VaryingNoise((), tuple(states.mean(1).tolist()), tuple(states.std(1).tolist()))
+    features = torch.cat([torch.ones_like(states[:1]), flat.features(states)])
+    scores = -(innovations.earlier_score[:, 1:] * innovations.score[:, :-1])[:, both]
+    # What a constant error would explain is taken out, or any G(x) would seem to show this.
+    level = (scores / variances.square()).sum(1) / variances.pow(-4).sum(1)
+    gain = _gain_by_variation(flat, states, (scores - level[:, None] / variances.square()) * variances)
+    fitted = torch.stack([inverse(f @ f.T) @ f.sum(1) for f in features / variances[:, None]])
+    fitted *= share[:, None]
+    if gain <= 0 or not (fitted[:, 0] > 0).all():
+        return
+    noise = MeasurementNoise(tuple(fitted[:, 0].tolist()), tuple(range(recorded)))
+    varying = flat.with_parameters(fitted[:, 1:].flatten().tolist())
+    observation = now.observation.with_part(noise).with_part(varying)
+
+    def start(model: StateSpaceModel) -> StateSpaceModel:
+        return replace(model, sde=with_scaled_noise(model.sde, (1 - 2 * share).clamp_min(0.2)))
+
+    yield Proposal(varying.name, gain, replace(now, observation=observation), start)
 
 
 def motion_blur(fit: Fit, now: Specification) -> Iterator[Proposal]:

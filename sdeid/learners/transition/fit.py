@@ -19,7 +19,7 @@ from sdeid.learners.transition.constraints import (
     support,
     variance_rows,
 )
-from sdeid.learners.transition.objective import MANY_WINDOWS, Passes, QuasiLikelihood
+from sdeid.learners.transition.objective import MANY_WINDOWS, MOST_IDLE, Passes, QuasiLikelihood
 from sdeid.learners.transition.penalty import Shrinkage, shrinkage, total_penalty
 from sdeid.optim.levenberg_marquardt import (
     RIDGE,
@@ -142,6 +142,11 @@ class Fit:
     def converged(self) -> bool:
         """Whether the step that remains leaves less than the estimate's own uncertainty."""
         return leftover(self.remaining, self.last_gain) < max(1, self.effective_dof / 2)
+
+    @property
+    def spent(self) -> bool:
+        """Whether so many passes have gained so little that further terms are not worth trying."""
+        return self.passes.idle > MOST_IDLE / 2
 
     @functools.cached_property
     def innovations(self) -> Innovations:

@@ -19,17 +19,21 @@ from sdeid.learners.transition import candidates
 from sdeid.learners.transition.candidates import Proposal, Specification
 from sdeid.learners.transition.fit import LOOSE, Fit
 from sdeid.learners.transition.memory import History, Memory, Start
+from sdeid.learners.transition.objective import SLACK
 from sdeid.learners.transition.penalty import PART
-from sdeid.models.build import assemble
+from sdeid.models.build import assemble, bounding_box
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.sparse import Sparse, degrees
 from sdeid.models.terms import Terms
 from sdeid.sde import formulas
 from sdeid.sde.structure import Structure
 from sdeid.statespace.discretisation import Discretisation
+from sdeid.statespace.marginals import Marginals
 from sdeid.statespace.model import StateSpaceModel
 
 MOST_STATES = 6  # recorded and hidden, up to which more are looked for
+MOST_DRIVERS = 2  # of one state
+REACH = 3.5  # deviations of a hidden state, that its box spans to each side
 FEWEST_ROWS = 50
 FLEETING = math.exp(-2.5)  # the persistence over a step below which a rate cannot be found
 INERTIAL = 0.5  # the pole up to which memory may well be inertia, seen through measurement noise
@@ -54,10 +58,13 @@ class Unrecorded:
         simpler = list(candidates.inertia(fit, now, self.with_noise)) if self.inertia else []
         cost, dimension = PART + math.log(fit.point.count), fit.model.sde.structure.dimension
         room = min(self.most - len(now.hidden), MOST_STATES - dimension)
+        if now.hidden and not fit.converged:  # its innovations would show the misfit as memory
+            room = 0
         found = {
             state: memory
             for state, memory in (memories(fit)[:room] if room > 0 else [])
             if memory.gain > cost and memory.persistence > FLEETING
+            and now.hidden.count(state) < MOST_DRIVERS
         }
         promise = (1 - LOOSE) * sum(memory.gain - cost for memory in found.values())
         noise = candidates.measurement_noise(fit, now) if found and self.with_noise else ()
@@ -137,13 +144,25 @@ def extended(fit: Fit, new: Specification) -> Fit:
     trial = fit.fitter.start(model, fit.tracks, Discretisation(rotation=1.0), fit.point.variances)
     for _ in range(MOST_ROUNDS):
         trial = trial.solved(max(1, count / 5000))
-        if trial.point.loss > fit.point.loss:
-            break
-        # The hidden states' first guess, and the windows, follow the model.
-        trial = trial.restarted(trial.model)
+        if not trial.point.loss < fit.point.loss + count * SLACK:
+            return replace(trial, stalled=True)
+        # The hidden states' box, their first guess and the windows follow the model.
+        trial = trial.restarted(_reboxed(trial))
         if trial.remaining < max(1, count / 1000):
             break
     return trial
+
+
+def _reboxed(fit: Fit) -> StateSpaceModel:
+    """With a box that spans the hidden states' marginal law, and the filter's estimates of them."""
+    model, marginals = fit.model, Marginals.of(fit.tracks, fit.model)
+    d = model.sde.structure.dimension
+    hidden, box = slice(d - len(model.sde.structure.hidden), d), model.sde.box.clone()
+    reach = REACH * marginals.covariance.diagonal().sqrt()[:, None]
+    ends = [marginals.mean[:, None] + reach, marginals.mean[:, None] - reach]
+    seen = bounding_box(torch.cat([*ends, fit.point.probes.points[:d]], dim=1))
+    box[:, hidden] = seen[:, hidden].cpu()
+    return replace(model, sde=replace(model.sde, box=box))
 
 
 def _libraries(fit: Fit) -> tuple[Terms, ...]:

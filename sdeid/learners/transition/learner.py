@@ -138,8 +138,8 @@ class Transition(Method):
         family, with_noise = training.families[0], self.measurement_noise is None
         if self.hidden in AUTO:
             inertia = plain_file and self.order is None and not isinstance(family, Formulas)
-            most = MOST_STATES if plain_file and isinstance(family, Sparse) else 0
-            return Unrecorded(inertia, 0, most, with_noise)
+            is_open = plain_file and isinstance(family, Sparse) and self.order != 1
+            return Unrecorded(inertia, 0, MOST_STATES if is_open else 0, with_noise)
         if self.hidden and not (plain_file and isinstance(family, Sparse | Formulas)):
             raise SdeidError(
                 f"hidden={self.hidden} is for a fit to a file, with model=auto, sparse or formula, "

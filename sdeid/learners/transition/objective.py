@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -22,6 +22,10 @@ SHARE = 0.05  # of the windows, in each of two samples
 TOLERANCE = 0.04  # the share that the samples' error may add to the estimate's variance
 SLACK = 0.003  # for each row: how far the likelihood may fall on the way to the score's root
 MOST_CONFLICTS = 4
+PAYING = 0.001  # for each row: the rise of the likelihood that counts as progress
+SECANTS = 5  # the latest steps, whose slopes correct the information under hidden states
+NEAR = 0.02  # for each row: the χ² within which they count
+MOST_IDLE = 20  # passes
 SECANT = 3.0  # the factor within which the score's true slope is expected to be of the information
 
 
@@ -38,6 +42,9 @@ class Passes:
 
     likelihood: Likelihood
     report: Callable[[Evaluation], None]
+    idle: int = 0  # the passes with unrecorded states since one made progress
+    trail: list[Evaluation] = field(default_factory=list)  # the latest of those, if finite
+    _record: float = math.inf  # the loss after that progress
     _anchor: Evaluation | None = None
     _before: Tensor | None = None  # each sample's gradients at the anchor
 
@@ -52,6 +59,12 @@ class Passes:
             point = self.likelihood.at(model, discretisation)
             if self.sampled and point.finite and not (point.strayed or model.mixing_parts):
                 self._anchor, self._before = point, None
+        if model.sde.structure.dimension > len(self.likelihood.tracks.states):
+            self.idle += 1
+            if point.loss < self._record - PAYING * point.count:
+                self.idle, self._record = 0, point.loss
+            if point.finite:
+                self.trail = [*self.trail[-SECANTS:], point]
         self.report(point)
         return point
 
@@ -91,7 +104,7 @@ class QuasiLikelihood(Objective):
         self._passes, self._directions, self._variances = passes, directions, variances
         self.start = start.model.theta() @ directions / directions.sum(0)
         self._points = [(self.start, start)]  # the current one, and those tried from it
-        self._local = start.quadratic.along(directions)
+        self._local = self._with_trail(start)
         self.last_gain = 0.0  # of the step to the current point
         self.best = start  # the point of the highest likelihood
         self._conflicts = 0  # steps that the score asked for and the likelihood refused
@@ -111,14 +124,33 @@ class QuasiLikelihood(Objective):
             self.last_gain = self._local.loss - loss
             _, gradient, information = point.quadratic.along(self._directions)
             curvature = _with_secant(information, step, gradient - self._local.gradient)
+            if self._passes.trail:
+                curvature = self._with_trail(point).curvature
             self._local, self._points = Quadratic(loss, gradient, curvature), [(theta, point)]
             self.best = min(self.best, point, key=lambda point: point.loss)
         return self._local
 
+    def _with_trail(self, point: Evaluation) -> Quadratic:
+        """The quadratic there, with the slopes that the score showed towards the latest points
+        nearby (Broyden, Fletcher, Goldfarb and Shanno's update). Where a hidden state's spread
+        changes the flow, the information is a poor guide to them."""
+        loss, gradient, curvature = point.quadratic.along(self._directions)
+        weights, chosen = 1 / point.dispersions, point.model.chosen()
+        for other in self._passes.trail:
+            move = other.model.theta() - point.model.theta()
+            step = move @ self._directions / self._directions.sum(0)
+            along = curvature @ step
+            expected = float(step @ along)
+            change = weights @ (other.gradients - point.gradients) @ self._directions
+            near = 0 < expected < NEAR * point.count and not move[~chosen].any()
+            if near and 1 / SECANT < (seen := float(step @ change)) / expected < SECANT**2:
+                curvature = curvature + change.outer(change) / seen - along.outer(along) / expected
+        return Quadratic(loss, gradient, curvature)
+
     @property
     def stalled(self) -> bool:
         """Under a wrong model the score's root can have a far lower likelihood. It is given up."""
-        return self._conflicts >= MOST_CONFLICTS
+        return self._conflicts >= MOST_CONFLICTS or self._passes.idle > MOST_IDLE
 
     def loss(self, theta: Tensor) -> float:
         if self.stalled:

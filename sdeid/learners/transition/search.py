@@ -270,7 +270,9 @@ def _restarted(choice: Choice, model: StateSpaceModel) -> Choice:
 
 
 def _extended(choice: Choice, specification: Specification) -> Choice:
-    return _settled(hidden.extended(choice.fit, specification), specification)
+    fit = hidden.extended(choice.fit, specification)
+    lost = fit.point.loss > choice.fit.point.loss and fit.stalled
+    return Choice(fit, specification) if lost else _settled(fit, specification)
 
 
 def _moved(choice: Choice, tracks: Tracks) -> Choice:

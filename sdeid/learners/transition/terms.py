@@ -38,6 +38,8 @@ def settled(fit: Fit, selector: Selector) -> Fit:
 def refinements(fit: Fit) -> Iterator[Candidate[Fit]]:
     """Only the chosen terms are integrated, but a pass gives the score of every candidate term.
     That makes a quadratic, on which a local search adds, removes and exchanges terms."""
+    if fit.spent:
+        return
     model = fit.point.model
     degree = torch.full_like(model.theta(), math.nan)  # of each optional term
     for function, span in model.spans():
