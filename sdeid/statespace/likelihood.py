@@ -93,7 +93,7 @@ class Likelihood:
         hidden = model.sde.structure.dimension > len(tracks.states)
         if hidden or model.observation.hides_state or tracks.states.isnan().any():
             variances = tracks.changes().square().nanmean(1) if variances is None else variances
-            errors = model.observation.variance(marginals.mean[: len(variances), None])[:, 0]
+            errors = model.observation.variance(tracks.some(1000).states).nanmean(1)
             # The filter forgets its start by a factor of about 1 − gain in each step.
             gain = float((1 - errors / variances).clamp(0.08, 1).min())
             lead = 2 + math.ceil(

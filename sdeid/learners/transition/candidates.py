@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sdeid.learners.transition.fit import Fit
 from sdeid.learners.transition.initial import noise_on_positions
+from sdeid.learners.transition.objective import HEAVY_TAILS
 from sdeid.learners.transition.penalty import FURTHER, PART
 from sdeid.learners.transition.screening import with_scaled_noise
 from sdeid.optim.levenberg_marquardt import inverse
@@ -28,7 +29,6 @@ from sdeid.statespace.observation import (
 FEW_STATES = 3
 BLUR = (0.25, 0.0)  # the correlations that blur alone can give, at lags 1 and 2
 BEYOND_BLUR = 0.075  # the excess over those that is a sign of inertia
-HEAVY_TAILS = 2.0  # the variance of a squared innovation, over a normal one's
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,9 @@ def _varying_from_the_start(fit: Fit, now: Specification, share: Tensor) -> Iter
     scores = -(innovations.earlier_score[:, 1:] * innovations.score[:, :-1])[:, both]
     # What a constant error would explain is taken out, or any G(x) would seem to show this.
     level = (scores / variances.square()).sum(1) / variances.pow(-4).sum(1)
-    gain = _gain_by_variation(flat, states, (scores - level[:, None] / variances.square()) * variances)
+    gain = _gain_by_variation(
+        flat, states, (scores - level[:, None] / variances.square()) * variances
+    )
     fitted = torch.stack([inverse(f @ f.T) @ f.sum(1) for f in features / variances[:, None]])
     fitted *= share[:, None]
     if gain <= 0 or not (fitted[:, 0] > 0).all():

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from sdeid.data.angles import DEGREES, STANDARD_TURNS
-from sdeid.learners.transition.candidates import HEAVY_TAILS, Proposal, Specification
+from sdeid.learners.transition.candidates import Proposal, Specification
 from sdeid.learners.transition.fit import Fit
+from sdeid.learners.transition.objective import HEAVY_TAILS
 from sdeid.learners.transition.penalty import PART, PART_LEVEL, PARTNER
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.formula import Formula

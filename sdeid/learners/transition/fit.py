@@ -19,7 +19,13 @@ from sdeid.learners.transition.constraints import (
     support,
     variance_rows,
 )
-from sdeid.learners.transition.objective import MANY_WINDOWS, MOST_IDLE, Passes, QuasiLikelihood
+from sdeid.learners.transition.objective import (
+    MANY_WINDOWS,
+    MOST_IDLE,
+    SETBACK,
+    Passes,
+    QuasiLikelihood,
+)
 from sdeid.learners.transition.penalty import Shrinkage, shrinkage, total_penalty
 from sdeid.optim.levenberg_marquardt import (
     RIDGE,
@@ -146,7 +152,7 @@ class Fit:
     @property
     def spent(self) -> bool:
         """Whether so many passes have gained so little that further terms are not worth trying."""
-        return self.passes.idle > MOST_IDLE / 2
+        return self.passes.idle > MOST_IDLE - 2 * SETBACK
 
     @functools.cached_property
     def innovations(self) -> Innovations:

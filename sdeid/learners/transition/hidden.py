@@ -19,7 +19,7 @@ from sdeid.learners.transition import candidates
 from sdeid.learners.transition.candidates import Proposal, Specification
 from sdeid.learners.transition.fit import LOOSE, Fit
 from sdeid.learners.transition.memory import History, Memory, Start
-from sdeid.learners.transition.objective import SLACK
+from sdeid.learners.transition.objective import HEAVY_TAILS, SLACK
 from sdeid.learners.transition.penalty import PART
 from sdeid.models.build import assemble, bounding_box
 from sdeid.models.fitted import FittedSDE
@@ -30,6 +30,7 @@ from sdeid.sde.structure import Structure
 from sdeid.statespace.discretisation import Discretisation
 from sdeid.statespace.marginals import Marginals
 from sdeid.statespace.model import StateSpaceModel
+from sdeid.statespace.observation import MeasurementNoise
 
 MOST_STATES = 6  # recorded and hidden, up to which more are looked for
 MOST_DRIVERS = 2  # of one state
@@ -58,21 +59,23 @@ class Unrecorded:
         simpler = list(candidates.inertia(fit, now, self.with_noise)) if self.inertia else []
         cost, dimension = PART + math.log(fit.point.count), fit.model.sde.structure.dimension
         room = min(self.most - len(now.hidden), MOST_STATES - dimension)
-        if now.hidden and not fit.converged:  # its innovations would show the misfit as memory
+        if dimension > len(fit.tracks.states) and _is_rough(fit):
             room = 0
         found = {
             state: memory
             for state, memory in (memories(fit)[:room] if room > 0 else [])
-            if memory.gain > cost and memory.persistence > FLEETING
+            if memory.gain > cost
+            and memory.persistence > FLEETING
             and now.hidden.count(state) < MOST_DRIVERS
         }
         promise = (1 - LOOSE) * sum(memory.gain - cost for memory in found.values())
         noise = candidates.measurement_noise(fit, now) if found and self.with_noise else ()
         if any(promise < CLEARLY * other.promise for other in noise):
             promise = min(promise, PART)
+        noisy = now.observation.get(MeasurementNoise)
         for proposal in simpler:
             poles = [found[x].pole for x in proposal.specification.inertial if x in found]
-            least = promise + 1 if poles and max(poles) < INERTIAL else 0
+            least = promise + 1 if poles and (noisy or max(poles) < INERTIAL) else 0
             yield proposal._replace(promise=max(proposal.promise, least))
         if found:
             name = "a further hidden state" if now.hidden else "a hidden state"
@@ -124,6 +127,20 @@ def memories(fit: Fit) -> list[tuple[str, Memory]]:
     return sorted(found, key=lambda pair: -pair[1].gain)
 
 
+def admits_smooth_forms(fit: Fit) -> bool:
+    """A free function could not fix a hidden state's units. Nor does it settle over velocities in a
+    rough model, where each of its passes is many times dearer."""
+    structure = fit.model.sde.structure
+    return not (structure.hidden or (structure.known and _is_rough(fit)))
+
+
+def _is_rough(fit: Fit) -> bool:
+    """Whether its innovations are far from those of a diffusion, so that tests on them mislead."""
+    return (
+        not fit.converged or fit.point.dispersions[1] > HEAVY_TAILS or bool(fit.model.mixing_parts)
+    )
+
+
 def extends(new: Specification, old: Specification) -> bool:
     """Whether it adds hidden states, and keeps the others."""
     same = replace(new, observation=old.observation, hidden=new.hidden[: len(old.hidden)]) == old
@@ -142,6 +159,7 @@ def extended(fit: Fit, new: Specification) -> Fit:
         sde = _with_state(sde, state, found[state].start())
     model, count = StateSpaceModel(sde, new.observation), fit.point.count
     trial = fit.fitter.start(model, fit.tracks, Discretisation(rotation=1.0), fit.point.variances)
+    trial.passes.record = min(trial.passes.record, fit.point.loss)
     for _ in range(MOST_ROUNDS):
         trial = trial.solved(max(1, count / 5000))
         if not trial.point.loss < fit.point.loss + count * SLACK:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from sdeid.optim.levenberg_marquardt import Constraints, Objective, Quadratic, i
 from sdeid.statespace.discretisation import Discretisation
 from sdeid.statespace.likelihood import Evaluation, Likelihood
 from sdeid.statespace.model import StateSpaceModel
+from sdeid.statespace.observation import VaryingNoise
 
 MANY_WINDOWS = 60_000
 SHARE = 0.05  # of the windows, in each of two samples
@@ -23,9 +24,9 @@ TOLERANCE = 0.04  # the share that the samples' error may add to the estimate's 
 SLACK = 0.003  # for each row: how far the likelihood may fall on the way to the score's root
 MOST_CONFLICTS = 4
 PAYING = 0.001  # for each row: the rise of the likelihood that counts as progress
-SECANTS = 5  # the latest steps, whose slopes correct the information under hidden states
-NEAR = 0.02  # for each row: the χ² within which they count
-MOST_IDLE = 20  # passes
+HEAVY_TAILS = 2.0  # the variance of a squared innovation, over a normal one's
+MOST_IDLE = 16  # passes without progress
+SETBACK = 3  # the passes that one counts for if the likelihood fell by as much
 SECANT = 3.0  # the factor within which the score's true slope is expected to be of the information
 
 
@@ -42,9 +43,8 @@ class Passes:
 
     likelihood: Likelihood
     report: Callable[[Evaluation], None]
-    idle: int = 0  # the passes with unrecorded states since one made progress
-    trail: list[Evaluation] = field(default_factory=list)  # the latest of those, if finite
-    _record: float = math.inf  # the loss after that progress
+    idle: int = 0  # the passes since the last that made progress
+    record: float = math.inf  # the loss after it, or that of the fit to be beaten
     _anchor: Evaluation | None = None
     _before: Tensor | None = None  # each sample's gradients at the anchor
 
@@ -59,14 +59,22 @@ class Passes:
             point = self.likelihood.at(model, discretisation)
             if self.sampled and point.finite and not (point.strayed or model.mixing_parts):
                 self._anchor, self._before = point, None
-        if model.sde.structure.dimension > len(self.likelihood.tracks.states):
-            self.idle += 1
-            if point.loss < self._record - PAYING * point.count:
-                self.idle, self._record = 0, point.loss
-            if point.finite:
-                self.trail = [*self.trail[-SECANTS:], point]
+        hidden = model.sde.structure.dimension > len(self.likelihood.tracks.states)
+        if hidden or model.observation.get(VaryingNoise):
+            self._note(point)
         self.report(point)
         return point
+
+    def _note(self, point: Evaluation) -> None:
+        """Where a wrong model's variances follow states that it only estimates, the score can have
+        no root near the likelihood's peak. The solver would then circle, at a high cost a pass.
+        Heavy tails are a sign of such a model, and halve the patience."""
+        change, enough = point.loss - self.record, PAYING * point.count + 10
+        if change < -enough:
+            self.idle, self.record = 0, point.loss
+        else:
+            rough = point.dispersions[1] > HEAVY_TAILS or point.model.mixing_parts
+            self.idle += SETBACK if not change < enough else 2 if rough else 1
 
     def _near(
         self, anchor: Evaluation, model: StateSpaceModel, discretisation: Discretisation
@@ -104,7 +112,7 @@ class QuasiLikelihood(Objective):
         self._passes, self._directions, self._variances = passes, directions, variances
         self.start = start.model.theta() @ directions / directions.sum(0)
         self._points = [(self.start, start)]  # the current one, and those tried from it
-        self._local = self._with_trail(start)
+        self._local = start.quadratic.along(directions)
         self.last_gain = 0.0  # of the step to the current point
         self.best = start  # the point of the highest likelihood
         self._conflicts = 0  # steps that the score asked for and the likelihood refused
@@ -124,28 +132,9 @@ class QuasiLikelihood(Objective):
             self.last_gain = self._local.loss - loss
             _, gradient, information = point.quadratic.along(self._directions)
             curvature = _with_secant(information, step, gradient - self._local.gradient)
-            if self._passes.trail:
-                curvature = self._with_trail(point).curvature
             self._local, self._points = Quadratic(loss, gradient, curvature), [(theta, point)]
             self.best = min(self.best, point, key=lambda point: point.loss)
         return self._local
-
-    def _with_trail(self, point: Evaluation) -> Quadratic:
-        """The quadratic there, with the slopes that the score showed towards the latest points
-        nearby (Broyden, Fletcher, Goldfarb and Shanno's update). Where a hidden state's spread
-        changes the flow, the information is a poor guide to them."""
-        loss, gradient, curvature = point.quadratic.along(self._directions)
-        weights, chosen = 1 / point.dispersions, point.model.chosen()
-        for other in self._passes.trail:
-            move = other.model.theta() - point.model.theta()
-            step = move @ self._directions / self._directions.sum(0)
-            along = curvature @ step
-            expected = float(step @ along)
-            change = weights @ (other.gradients - point.gradients) @ self._directions
-            near = 0 < expected < NEAR * point.count and not move[~chosen].any()
-            if near and 1 / SECANT < (seen := float(step @ change)) / expected < SECANT**2:
-                curvature = curvature + change.outer(change) / seen - along.outer(along) / expected
-        return Quadratic(loss, gradient, curvature)
 
     @property
     def stalled(self) -> bool:

@@ -219,7 +219,7 @@ class Search:
     def _forms(self, choice: Choice, flexible: Any) -> Iterator[Candidate[Choice]]:
         """The flexible family, for a drift or a G that no short formula seems to fit."""
         fit, sde = choice.fit, choice.fit.model.pruned().sde
-        if not flexible or sde.structure.hidden or fit.point.strayed > HOPELESS:
+        if not flexible or fit.point.strayed > HOPELESS or not hidden.admits_smooth_forms(fit):
             return
         parts: tuple[Part, ...] = ("drift", "noise")
         for part, test in zip(parts, fit.residuals.lack_of_fit(), strict=True):
