@@ -16,12 +16,17 @@ from sdeid.optim.levenberg_marquardt import Constraints, Objective, Quadratic, i
 from sdeid.statespace.discretisation import Discretisation
 from sdeid.statespace.likelihood import Evaluation, Likelihood
 from sdeid.statespace.model import StateSpaceModel
+from sdeid.statespace.observation import VaryingNoise
 
 MANY_WINDOWS = 60_000
 SHARE = 0.05  # of the windows, in each of two samples
 TOLERANCE = 0.04  # the share that the samples' error may add to the estimate's variance
 SLACK = 0.003  # for each row: how far the likelihood may fall on the way to the score's root
 MOST_CONFLICTS = 4
+PAYING = 0.001  # for each row: the rise of the likelihood that counts as progress
+HEAVY_TAILS = 2.0  # the variance of a squared innovation, over a normal one's
+MOST_IDLE = 16  # passes without progress
+SETBACK = 3  # the passes that one counts for if the likelihood fell by as much
 SECANT = 3.0  # the factor within which the score's true slope is expected to be of the information
 
 
@@ -38,6 +43,8 @@ class Passes:
 
     likelihood: Likelihood
     report: Callable[[Evaluation], None]
+    idle: int = 0  # the passes since the last that made progress
+    record: float = math.inf  # the loss after it, or that of the fit to be beaten
     _anchor: Evaluation | None = None
     _before: Tensor | None = None  # each sample's gradients at the anchor
 
@@ -52,8 +59,22 @@ class Passes:
             point = self.likelihood.at(model, discretisation)
             if self.sampled and point.finite and not (point.strayed or model.mixing_parts):
                 self._anchor, self._before = point, None
+        hidden = model.sde.structure.dimension > len(self.likelihood.tracks.states)
+        if hidden or model.observation.get(VaryingNoise):
+            self._note(point)
         self.report(point)
         return point
+
+    def _note(self, point: Evaluation) -> None:
+        """Where a wrong model's variances follow states that it only estimates, the score can have
+        no root near the likelihood's peak. The solver would then circle, at a high cost a pass.
+        Heavy tails are a sign of such a model, and halve the patience."""
+        change, enough = point.loss - self.record, PAYING * point.count + 10
+        if change < -enough:
+            self.idle, self.record = 0, point.loss
+        else:
+            rough = point.dispersions[1] > HEAVY_TAILS or point.model.mixing_parts
+            self.idle += SETBACK if not change < enough else 2 if rough else 1
 
     def _near(
         self, anchor: Evaluation, model: StateSpaceModel, discretisation: Discretisation
@@ -118,7 +139,7 @@ class QuasiLikelihood(Objective):
     @property
     def stalled(self) -> bool:
         """Under a wrong model the score's root can have a far lower likelihood. It is given up."""
-        return self._conflicts >= MOST_CONFLICTS
+        return self._conflicts >= MOST_CONFLICTS or self._passes.idle > MOST_IDLE
 
     def loss(self, theta: Tensor) -> float:
         if self.stalled:
