@@ -15,15 +15,20 @@ from sdeid.models.fitted import FittedSDE
 from sdeid.optim.levenberg_marquardt import inverse
 from sdeid.statespace.cells import Cells, located, pooled
 from sdeid.statespace.discretisation import Discretisation
+from sdeid.statespace.individuals import Posterior
 from sdeid.statespace.innovations import Innovations
-from sdeid.statespace.likelihood import FEWEST_ROWS, Likelihood
+from sdeid.statespace.likelihood import FEWEST_ROWS, Evaluation, Likelihood
+from sdeid.statespace.marginal_likelihood import (
+    MarginalLikelihood,
+    conditional,
+)
 from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.observation import ModelError
+from sdeid.statespace.track_sums import with_deviations
 
 MOST_ROWS = 200_000
 REFIT_ROWS = 20_000
 REFIT_PARAMETERS = 1500  # beyond which the refits would take far longer than the fit
-HELD_OUT = 5  # one part in so many
 BINS = 24
 
 
@@ -50,13 +55,30 @@ class ResidualDiagnostics:
     state_space: StateSpaceModel
     likelihood: Likelihood
     discretisation: Discretisation
+    # Where the model has individuals: it, and the tracks. `state_space` is then its conditional
+    # model, and each track has its deviations as inputs.
+    source: tuple[StateSpaceModel, Tracks] | None = None
 
     @classmethod
     def of(cls, model: StateSpaceModel, tracks: Tracks) -> ResidualDiagnostics:
-        return cls.of_all(model, tracks.some(MOST_ROWS, 500))
+        """Individuals get one draw from their posteriors. The residuals are then distributed as
+        at their true constants, whereas the best constants would leave them too small."""
+        return cls.of_all(model, tracks.some(MOST_ROWS, 500), draws=True)
 
     @classmethod
-    def of_all(cls, model: StateSpaceModel, tracks: Tracks) -> ResidualDiagnostics:
+    def of_all(
+        cls, model: StateSpaceModel, tracks: Tracks, draws: bool = False
+    ) -> ResidualDiagnostics:
+        """Without `draws`, individuals get their posteriors' means."""
+        if model.individuals:
+            posterior = posterior_of(model, tracks)
+            model = replace(model, individuals=replace(model.individuals, last=posterior))
+            deviations = posterior.means
+            if draws and tracks.observations >= FEWEST_ROWS:
+                marginal, discretisation = _marginal(model, tracks)
+                deviations = marginal.draw(model, discretisation)
+            given = cls.of_all(conditional(model), with_deviations(tracks, deviations))
+            return replace(given, source=(model, tracks))
         if not (model.sde.noise_functions or model.observation.get(ModelError)):
             error = ModelError(tuple(tracks.changes().square().nanmean(1).tolist()))
             model = replace(model, observation=model.observation.with_part(error))
@@ -66,6 +88,12 @@ class ResidualDiagnostics:
             probes, variances = few.probes(model, discretisation)
             discretisation = discretisation.suited_to(model, probes, count)
         return cls(model, Likelihood.of(tracks, model, variances), discretisation)
+
+    def typical(self) -> ResidualDiagnostics:
+        """The same with the typical track's constants in every track."""
+        if not self.source:
+            return self
+        return self.of_all(replace(self.source[0], individuals=None), self.source[1])
 
     @property
     def model(self) -> FittedSDE:
@@ -84,39 +112,14 @@ class ResidualDiagnostics:
         """Where the data were, as the filter has it: (variables, n)."""
         return located(self.innovations, self.model.structure)[1]
 
-    def held_out(self) -> float | None:
-        """`gain` on a fifth of the data, with the constants refitted to the rest. The terms were
-        chosen on all."""
-        tracks = self.tracks.some(REFIT_ROWS, 500)
-        rows = torch.arange(len(tracks.times))
-        kept = rows // max(4, min(50, len(rows) // 25)) % HELD_OUT < HELD_OUT - 1
-        train, test = (
-            tracks.among(rows[part], (kept != kept.roll(1))[part]) for part in (kept, ~kept)
-        )
-        if test.observations < FEWEST_ROWS or not (
-            refit := self._refit(train, self.discretisation)
-        ):
-            return None
-        model = self.state_space.with_theta(self.state_space.theta() + refit[0])
-        return replace(self, state_space=model, likelihood=self.likelihood.on(test)).gain(train)
-
-    def gain(self, train: Tracks | None = None) -> float:
-        """The log density that the model gains, for each row, over a fitted random walk."""
-        tracks, train, innovations = self.tracks, train or self.tracks, self.innovations
-        variances = (
-            train.changes().square() / train.steps.where(train.steps > 0, torch.nan)
-        ).nanmean(1, keepdim=True) * tracks.times.diff()
-        walk = (variances.log() + tracks.states.diff().square() / variances) / 2
-        both = innovations.counted[1:] & (walk.isfinite() == tracks.states[:, 1:].isfinite()).all(0)
-        return float((walk.nansum(0) - innovations.loss[1:])[both].mean())
-
     def lag(self, stride: int) -> Lag | None:
         """One scoring step on the thinned tracks, read as factors on the drift and on G."""
         fine, model, d = self.discretisation, self.model, len(self.model.structure.unknown)
         coarse = replace(fine, rotation=stride * fine.rotation, rate=stride * fine.rate)
-        if not (refit := self._refit(self.tracks.thinned(stride).some(REFIT_ROWS), coarse)):
+        thinned = self.tracks.thinned(stride).some(REFIT_ROWS)
+        if not (local := local_fit(self.likelihood, self.state_space, thinned, coarse)):
             return None
-        step, spread = refit
+        step, spread = local.step(), local.covariance()
         points = self.visited[:, :: 1 + self.visited.shape[1] // 500]
         values = model.kramers_moyal(points)[model.reported_rows]
         slopes = model.sensitivities(points[..., None], points.new_ones(1))
@@ -149,19 +152,55 @@ class ResidualDiagnostics:
         observed = values + cells.misses[reported]
         return Profile(along[order].mean(1), values, band, observed, cells.errors[reported])
 
-    def _refit(
-        self, tracks: Tracks, discretisation: Discretisation
-    ) -> tuple[Tensor, Tensor] | None:
-        """Newton's step on other tracks, and its covariance; None if there are too few rows for
-        it, or too many parameters."""
-        model = self.state_space
-        if tracks.observations < FEWEST_ROWS or len(model.theta()) > REFIT_PARAMETERS:
-            return None
-        point = self.likelihood.on(tracks).at(model, discretisation)
-        precision, free = shrinkage(point).precision, model.directions(model.chosen())
-        _, gradient, information = point.quadratic
-        covariance = free @ inverse(free.T @ (information + precision.diag()) @ free) @ free.T
-        step = -covariance @ (gradient + precision * model.theta())
-        for k, low, high in model.bounds():
-            step[k] = (model.theta()[k] + step[k]).clamp(low, high) - model.theta()[k]
-        return step, covariance
+
+class LocalFit(NamedTuple):
+    """The quadratic loss around a model, on other rows than it was fitted to."""
+
+    point: Evaluation
+    precision: Tensor  # of the prior
+    free: Tensor  # the directions in which the parameters may move
+
+    def covariance(self, damping: float = 0.0) -> Tensor:
+        information = self.point.quadratic.curvature + self.precision.diag()
+        information = self.free.T @ information @ self.free
+        return (
+            self.free @ inverse(information + damping * information.diagonal().diag()) @ self.free.T
+        )
+
+    def step(self, damping: float = 0.0) -> Tensor:
+        """Newton's, within the parameters' bounds."""
+        theta = self.point.model.theta()
+        step = -self.covariance(damping) @ (self.point.quadratic.gradient + self.precision * theta)
+        for k, low, high in self.point.model.bounds():
+            step[k] = (theta[k] + step[k]).clamp(low, high) - theta[k]
+        return step
+
+
+def local_fit(
+    likelihood: Likelihood, model: StateSpaceModel, tracks: Tracks, discretisation: Discretisation
+) -> LocalFit | None:
+    """None if there are too few rows for it, or too many parameters."""
+    if tracks.observations < FEWEST_ROWS or len(model.theta()) > REFIT_PARAMETERS:
+        return None
+    point = likelihood.on(tracks).at(model, discretisation)
+    return LocalFit(point, shrinkage(point).precision, model.directions(model.chosen()))
+
+
+def posterior_of(model: StateSpaceModel, tracks: Tracks) -> Posterior:
+    """Of the deviations of any tracks, from their own rows. Too few leave the prior."""
+    individuals = model.individuals
+    assert individuals
+    means = individuals.start(tracks, model.theta())[0]
+    if tracks.observations < FEWEST_ROWS:
+        covariances = individuals.covariance.expand(len(means), -1, -1)
+        slopes = means.new_zeros(*means.shape, len(model.theta()))
+        return Posterior(tracks.names, means, covariances, model.theta(), slopes)
+    likelihood, discretisation = _marginal(model, tracks)
+    return likelihood.posterior(model, discretisation)
+
+
+def _marginal(model: StateSpaceModel, tracks: Tracks) -> tuple[MarginalLikelihood, Discretisation]:
+    assert model.individuals
+    means = model.individuals.start(tracks, model.theta())[0]
+    given = ResidualDiagnostics.of_all(conditional(model), with_deviations(tracks, means))
+    return MarginalLikelihood.like(given.likelihood, tracks), given.discretisation

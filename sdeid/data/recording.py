@@ -14,4 +14,3 @@ class Recording:
     time_unit: str  # such as "days" or "ms"; empty if the file does not say
     notes: tuple[str, ...]  # what was taken as time, state and track, and what was dropped
     periods: dict[str, float] = field(default_factory=dict)  # of the states that the file says wrap
-    groups: dict[str, str] = field(default_factory=dict)  # each track's condition, by its id

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+import hashlib
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,10 +33,48 @@ class Tracks:
     # Several files count on, and a wide table counts its cells, track by track.
     source_rows: Tensor | None = None  # (n,), in 32 bits
     source_length: int = 0
+    groups: dict[str, str] = field(default_factory=dict)  # each track's condition, by its id
 
     @property
     def starts(self) -> int:
         return int(self.first.sum())
+
+    @functools.cached_property
+    def names(self) -> tuple[str, ...]:
+        """Of the individuals. Stretches that were cut from one track share its name."""
+        return tuple(dict.fromkeys(self._stretch_names))
+
+    @property
+    def owners(self) -> Tensor:
+        """Each row's individual, as a place in `names`."""
+        return self.first.new_tensor(self._places, dtype=torch.long)[self.first.cumsum(0) - 1]
+
+    @property
+    def heads(self) -> Tensor:
+        """Each individual's first row."""
+        return self.first.nonzero()[np.unique(self._places, return_index=True)[1], 0]
+
+    def digest(self) -> str:
+        """The same for the same times and states, to single precision, whatever the inputs."""
+        digest = hashlib.sha256()
+        for values in (self.first, self.times, self.states):
+            digest.update(values.float().nan_to_num(math.inf).contiguous().cpu().numpy().data)
+        return digest.hexdigest()
+
+    def means(self) -> Tensor:
+        """Of each individual's states: (d, individuals)."""
+        both = torch.stack([self.states.nan_to_num(), self.states.isfinite().to(self.states)])
+        sums = both.new_zeros(2, len(self.states), len(self.names)).index_add_(2, self.owners, both)
+        return sums[0] / sums[1]
+
+    @property
+    def _stretch_names(self) -> list[str]:
+        return [*map(str, range(self.starts) if self.ids is None else self.ids)]
+
+    @functools.cached_property
+    def _places(self) -> np.ndarray:
+        places = {name: k for k, name in enumerate(self.names)}
+        return np.array([places[name] for name in self._stretch_names])
 
     @property
     def observations(self) -> int:
@@ -100,6 +140,11 @@ class Tracks:
         offsets = (number * GOLDEN % 1 * (room - length)).long()
         heads = number * len(self.times) // pieces + offsets
         return self.among((heads[:, None] + places).flatten(), (places == 0).repeat(pieces))
+
+    def repeated(self, count: int) -> Tracks:
+        """So many nameless copies, end to end."""
+        arrays: dict[str, Any] = {k: values.tile(count) for k, values in self._by_row().items()}
+        return replace(self, **arrays, ids=None, design=None)
 
     def thinned(self, stride: int) -> Tracks:
         """Every so-manieth row."""

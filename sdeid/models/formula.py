@@ -54,6 +54,17 @@ class Formula(Function):
         outputs = _outputs(self.texts, self.variables + self.constants, self.noises)
         return [output.subs(values) for output in outputs]
 
+    def axes_of(self, constant: str) -> list[int]:
+        """The variables from which the constant is subtracted, as m is in x − m."""
+        entries = (formulas.read(text, self.variables + self.constants) for text in self.texts)
+        sums = [s.as_coefficients_dict() for entry in entries for s in entry.atoms(sympy.Add)]
+        own = formulas.symbol(constant)
+        return [
+            j
+            for j, variable in enumerate(map(formulas.symbol, self.variables))
+            if any(own in terms and terms[own] == -terms.get(variable, 0) for terms in sums)
+        ]
+
     def derivatives(self, points: Tensor, orders: Orders) -> Tensor:
         return self._values(points, orders, by_constants=False)
 
@@ -137,6 +148,10 @@ class Formulas:
         text = " ".join(str(part) for part in self._parts if part is not None)
         return list(dict.fromkeys(formulas.NAME.findall(text)))
 
+    def constants(self, structure: Structure) -> list[str]:
+        taken = {*formulas.names(structure), *formulas.FUNCTIONS, "pi"}
+        return [name for name in self.words() if name not in taken]
+
     def functions(
         self, structure: Structure, box: Tensor
     ) -> tuple[tuple[Function, ...], tuple[Function, ...]]:
@@ -190,9 +205,7 @@ class Formulas:
             )
 
     def _names(self, structure: Structure) -> tuple[dict[str, sympy.Expr], list[str]]:
-        names = formulas.names(structure)
-        taken = {*names, *formulas.FUNCTIONS, "pi"}
-        constants = [name for name in self.words() if name not in taken]
+        names, constants = formulas.names(structure), self.constants(structure)
         likely = {"x", "y", "z"}
         for part in self._parts:
             words = set(formulas.NAME.findall(str(part)))
