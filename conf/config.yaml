@@ -11,8 +11,8 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-mode: train # or evaluate, simulate, smooth, forecast, suggest
-run: null # the folder of a saved run, for mode=evaluate and mode=simulate
+mode: train # or evaluate, simulate, smooth, forecast, compare, suggest
+run: null # the folder of a saved run, for mode=evaluate and mode=simulate; a list for mode=compare
 seed: 0
 device: cpu
 plots: true
@@ -105,6 +105,7 @@ hydra:
         sdeid mode=evaluate run=outputs/<run>         a saved model, with no refit
         sdeid mode=simulate system=pendulum           write trajectories.csv
         sdeid mode=forecast data=tracks.csv           the future of each track, with bands
+        sdeid mode=compare run=[<run>,<other>]        rank fits of the same data
         sdeid mode=suggest data=tracks.csv            where to measure next
 
       Choose from each group with group=option:

@@ -9,13 +9,14 @@ from sdeid.errors import FitWarning, SdeidError
 if TYPE_CHECKING:
     from os import PathLike
 
+    from pandas import DataFrame
     from torch.nn import Module
 
     from sdeid.learners.base import Method
     from sdeid.result.result import Result
     from sdeid.sde.base import SDE
 
-__all__ = ["FitWarning", "SdeidError", "fit", "load", "save", "system"]
+__all__ = ["FitWarning", "SdeidError", "compare", "fit", "load", "save", "system"]
 
 # The imports below are late, so that `--help` need not wait for torch.
 
@@ -71,6 +72,19 @@ def fit(
     from sdeid.runner import api
 
     return api.fit(keys.pop("model_keys"), keys | {"columns": columns or {}})
+
+
+def compare(
+    *fits: Result | str | PathLike[str], **named: Result | str | PathLike[str]
+) -> DataFrame:
+    """Rank fits of the same data, by the selector's criterion and by their held-out scores.
+
+    Each is a result, a run's folder or a sweep's; a keyword gives it a name. docs/comparing.md
+    describes the columns.
+    """
+    from sdeid.runner import compare
+
+    return compare.compare(fits, named)
 
 
 def load(run: str | PathLike[str], **modules: Any) -> Result:

@@ -174,7 +174,7 @@ def test_a_condition_is_offered_as_a_group(saved, doses, ids):
     path = saved(["cell,dose,time,x"], *(column[order] for column in columns))
     assert "columns.group=dose" in notes(read(path))
     recording = read(path, columns=Columns(group="dose"))
-    groups = {values[0]: recording.groups[name] for name, values in by_id(recording)}
+    groups = {values[0]: recording.tracks.groups[name] for name, values in by_id(recording)}
     assert groups == dict(zip(X[::75], np.repeat(doses, 2), strict=True))
 
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from sdeid.analysis.residuals import ResidualDiagnostics
+from sdeid.analysis.row_scores import RowScores, gain, held_out_scores
 from sdeid.analysis.stable_states import StableState, quick_stable_states
 from sdeid.analysis.uncertainty import Uncertainty
 from sdeid.analysis.verdict import Checks, Verdict
@@ -20,6 +21,7 @@ class Assessment:
     held_out_score: float | None = None
     verdict: Verdict | None = None
     visited: tuple[tuple[float, ...], ...] = ()  # the first and the last point of the data
+    rows: RowScores | None = None  # by which it is compared with other fits
 
     @classmethod
     def of(
@@ -31,15 +33,16 @@ class Assessment:
         seed: int,
     ) -> Assessment:
         """If the model was not fitted to these data, all of them count as held out."""
-        stable, points = quick_stable_states(diagnostics, uncertainty, seed), diagnostics.visited
+        typical = diagnostics.typical()
+        stable, points = quick_stable_states(typical, uncertainty, seed), typical.visited
         timed = diagnostics.model.structure.timed
         ends = [int(points[-1].argmin()), int(points[-1].argmax())] if timed else [0, -1]
         visited = tuple(map(tuple, points[:, ends].T.tolist()))
         if not checks:
             return cls(stable, visited=visited)
-        score = diagnostics.gain() if unseen else diagnostics.held_out()
+        score, rows = (gain(diagnostics), None) if unseen else held_out_scores(diagnostics)
         misfit = float(diagnostics.innovations.mean_square())
-        return cls(stable, misfit, score, checks.verdict(), visited)
+        return cls(stable, misfit, score, checks.verdict(), visited, rows)
 
     def metrics(self) -> dict[str, Any]:
         metrics = {"misfit": self.misfit, "stable_states": list(map(asdict, self.stable_states))}

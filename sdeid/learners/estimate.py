@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sdeid.learners.omitted import OmittedTerms
 from sdeid.optim.selector import Trial
+from sdeid.statespace.individuals import Spread
 from sdeid.statespace.observation import ObservationModel
 from sdeid.statespace.present import FilterSettings
 
@@ -27,3 +28,4 @@ class Estimate:
     term_trials: tuple[Trial, ...] = ()  # of the chosen model's terms
     omitted: OmittedTerms | None = None
     filter: FilterSettings | None = None
+    spread: Spread | None = None  # if the tracks have constants of their own

@@ -25,6 +25,11 @@ CAPTIONS = {
         "intervals. Where G varies much within a step, the quantiles bend even without jumps; the "
         "verdict allows for that.",
     ),
+    "individuals": (
+        "The tracks' own constants",
+        "Each track's value with its 95% interval, drawn towards the others by as much as its "
+        "own rows leave open; and the median with its interval. Of many tracks, a share is shown.",
+    ),
     "suggestion": (
         "Where to measure next",
         "The estimated error of the model so far, the starts taken, and those to take next.",

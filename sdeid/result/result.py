@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sdeid.analysis.assessment import Assessment
 from sdeid.analysis.draws import parameter_uncertainty
 from sdeid.analysis.forecasting import Forecaster
+from sdeid.analysis.individuals import groups_table, per_track_table
 from sdeid.analysis.quantities import Analysable
 from sdeid.analysis.smoothing import smoothed_table
 from sdeid.analysis.uncertainty import Uncertainty
@@ -43,6 +44,7 @@ class Reading:
     starts: int | None = None
     observations: int | None = None
     shared_motion: dict[str, dict[str, float]] = field(default_factory=dict)  # its G, by state
+    digest: str = ""  # of the values
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -100,7 +102,9 @@ class Result(Analysable):
 
     @property
     def state_space(self) -> StateSpaceModel:
-        return StateSpaceModel(self.model, (self.estimate or Estimate()).observation)
+        estimate = self.estimate or Estimate()
+        individuals = estimate.spread.individuals if estimate.spread else None
+        return StateSpaceModel(self.model, estimate.observation, individuals)
 
     @functools.cached_property
     def parameter_uncertainty(self) -> Uncertainty:
@@ -161,6 +165,18 @@ class Result(Analysable):
     @functools.cached_property
     def forecaster(self) -> Forecaster:
         return Forecaster(self.state_space, self.estimate or Estimate())
+
+    @property
+    def per_track(self) -> DataFrame | None:
+        """Each track's own constants, with their 95% intervals; None if it has none."""
+        spread = self.estimate and self.estimate.spread
+        return per_track_table(spread) if spread else None
+
+    @property
+    def groups(self) -> DataFrame | None:
+        """The medians of those constants in each group, and their ratios to the first group's."""
+        spread = self.estimate and self.estimate.spread
+        return groups_table(spread) if spread else None
 
     @property
     def modules(self) -> dict[str, nn.Module]:

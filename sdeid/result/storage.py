@@ -14,11 +14,13 @@ import safetensors.torch
 from torch import Tensor
 
 from sdeid.analysis.assessment import Assessment
+from sdeid.analysis.row_scores import RowScores
 from sdeid.analysis.stable_states import StableState
 from sdeid.analysis.verdict import Verdict
 from sdeid.errors import SdeidError
 from sdeid.learners.estimate import Estimate
 from sdeid.learners.omitted import OmittedTerms
+from sdeid.models.effects import Effect
 from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.forced import ForcedModel
@@ -42,6 +44,7 @@ from sdeid.sde.structure import Structure
 from sdeid.sde.walls import Wall
 from sdeid.serialising import describe, rebuild
 from sdeid.statespace.discretisation import Discretisation
+from sdeid.statespace.individuals import Covariates, Individuals, Spread
 from sdeid.statespace.observation import (
     Clipping,
     EdgeBlur,
@@ -99,7 +102,12 @@ KINDS: dict[str, type] = {
     "populations": Populations,
     "changes": Changes,
     "volatility": Volatility,
+    "effect": Effect,
+    "covariates": Covariates,
+    "individuals": Individuals,
+    "spread": Spread,
     "assessment": Assessment,
+    "row_scores": RowScores,
     "stable_state": StableState,
     "verdict": Verdict,
 }
@@ -117,8 +125,11 @@ def save_model(model: Result | FittedSDE, folder: Path, name: str = MODEL_FILE) 
     write_whole(folder / name, safetensors.torch.save(arrays, metadata))
 
 
-def load_model(run: str | PathLike[str], modules: Mapping[str, Any] | None = None) -> Result:
-    """`modules` are the caller's own modules or classes, by role, for a model that has any."""
+def load_model(
+    run: str | PathLike[str], modules: Mapping[str, Any] | None = None, evaluated: bool = True
+) -> Result:
+    """`modules` are the caller's own modules or classes, by role, for a model that has any.
+    One that will not be `evaluated` needs none."""
     path = Path(run).expanduser()
     path = path / MODEL_FILE if path.is_dir() else path
     if not path.is_file():
@@ -144,6 +155,8 @@ def load_model(run: str | PathLike[str], modules: Mapping[str, Any] | None = Non
         result = rebuild(description, arrays, KINDS)
         result = result if version >= 3 else from_summary(result, summary)
         needs_modules = any(isinstance(f, ModuleFunction) for f in result.model.functions())
+    if not evaluated:
+        return result
     if needs_modules or modules:
         result = dataclasses.replace(result, model=with_modules(result.model, modules or {}))
     with _damage_worded(path):

@@ -13,7 +13,7 @@ from sdeid.models.mlp import Network
 from sdeid.models.module import ModuleFunction
 from sdeid.models.stepped import Stepped
 from sdeid.models.terms import Terms
-from sdeid.result import boundaries, unrecorded
+from sdeid.result import boundaries, spread, unrecorded
 from sdeid.statespace.observation import (
     Clipping,
     MeasurementNoise,
@@ -73,7 +73,8 @@ def parts(model: FittedSDE, estimate: Estimate) -> list[str]:
     for name in structure.angles:
         turn = f"{structure.periods[name]:.7g}" if name in structure.periods else "2π"
         lines.append(f"The model is periodic in {name}, with a period of {turn}.")
-    return lines + boundaries.sentences(structure, estimate.observation)
+    lines += boundaries.sentences(structure, estimate.observation)
+    return lines + (spread.sentences(estimate.spread) if estimate.spread else [])
 
 
 def equation_metrics(model: FittedSDE) -> dict[str, Any]:
@@ -110,6 +111,7 @@ def estimate_metrics(model: FittedSDE, estimate: Estimate) -> dict[str, Any]:
         "trend": structure.timed and structure.trend,
         "periodic": {name: structure.period(name) for name in structure.angles},
         **boundaries.metrics(structure, observation),
+        "spread": spread.metrics(estimate.spread) if estimate.spread else {},
         "converged": estimate.converged,
         "criterion": estimate.criterion,
         "candidates": [asdict(trial) for trial in estimate.trials],

@@ -86,6 +86,9 @@ def _quoted(override: str, sweep: bool) -> str:
     if key not in PATH_KEYS:
         is_quoted = "'" in value or '"' in value
         return override if is_quoted else f"{key}={_with_quoted_leaves(value, sweep)}"
+    if key == "run" and not sweep and "," in value and not Path(value).expanduser().exists():
+        runs = (_quoted(f"run={run.strip()}", sweep) for run in value.strip("[]").split(","))
+        return f"run=[{','.join(run.removeprefix('run=') for run in runs)}]"
     several = sweep and key in ("run", "data", "starts") and not Path(value).expanduser().exists()
     paths = [str(Path(path).expanduser()) for path in (value.split(",") if several else [value])]
     return key + "=" + ",".join("'" + path.replace("'", r"\'") + "'" for path in paths)

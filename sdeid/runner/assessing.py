@@ -27,7 +27,9 @@ def result_of(fit: Progress, data: Measurements) -> Result:
 def reading_of(data: Measurements) -> Reading:
     tracks = data.tracks
     counts = tracks.starts, len(distinct_starts(data)), tracks.observations
-    return Reading(tuple(data.notes), tracks.usual_step, *counts, data.shared_motion)
+    return Reading(
+        tuple(data.notes), tracks.usual_step, *counts, data.shared_motion, tracks.digest()
+    )
 
 
 def distinct_starts(data: Measurements) -> torch.Tensor:

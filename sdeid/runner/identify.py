@@ -17,6 +17,7 @@ from sdeid.runner.record import Record, log
 from sdeid.runner.reporting import Figures, report
 from sdeid.runner.schema import Config
 from sdeid.runner.snapshots import SnapshotData
+from sdeid.saving import write_table
 
 Metrics = dict[str, Any]
 
@@ -35,6 +36,9 @@ def identify(
         fit = fit_measurements(replace(fitting, training=training), data)
         record.model = result = result_of(fit, data)
         record.save()
+        for name, table in (("per_track", result.per_track), ("groups", result.groups)):
+            if table is not None:
+                write_table(table, record.folder / f"{name}.csv")
     metrics = fit.metrics() | (forecast.write(result, record) if forecast else {})
     return appraise(config, result, data, subject, record, metrics, forecast)
 
@@ -66,12 +70,14 @@ def appraise(
         metrics = metrics | answer(config, record)
 
     def figures() -> Figures:
-        from sdeid.report import measured
+        from sdeid.report import individuals, measured
 
         assert usual
         stable, unit = usual.stable_states, model.structure.time_unit
         yield from forecast.figures() if forecast else ()
         yield from measured.figures(diagnostics, checks, stable, data.labels, unit, config.seed)
+        if result.estimate and result.estimate.spread:
+            yield "individuals", individuals.individuals_figure(result.estimate.spread)
 
     report(config, record, metrics, figures)
     return metrics

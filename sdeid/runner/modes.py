@@ -18,6 +18,7 @@ from sdeid.runner.answers import QUESTION_KEYS, Questions
 from sdeid.runner.assessing import reading_of
 from sdeid.runner.black_box import for_few_starts
 from sdeid.runner.choices import TRANSITION_KEYS
+from sdeid.runner.compare import prepare_comparison
 from sdeid.runner.design_options import design_metrics
 from sdeid.runner.evaluation import evaluate
 from sdeid.runner.fitting import Fitting
@@ -39,7 +40,7 @@ from sdeid.sde.noise_rank import noises_are_confounded
 log = logging.getLogger(__name__)
 
 Metrics = dict[str, Any]
-MODES = ("train", "evaluate", "simulate", "smooth", "forecast", "suggest")
+MODES = ("train", "evaluate", "simulate", "smooth", "forecast", "compare", "suggest")
 ON_SAVED_DATA = ("evaluate", "smooth", "forecast")  # without data=, these read the run's own
 POOR_MISFIT = 3.0
 SOURCE_KEYS = [field.name for field in fields(Source)]
@@ -49,6 +50,8 @@ def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
     """Check everything that can be checked, and return the work to do."""
     _check_keys(config, [key.split(".")[0] for key in record.labels["overrides"]])
     vector_formats(config.plot_formats)
+    if config.mode == "compare":
+        return prepare_comparison(config.run, record)
     model = _open_run(config, record) if config.run else None
     if config.mode == "simulate":
         return prepare_simulation(config, model, record)
@@ -74,13 +77,19 @@ def _check_keys(config: Config, typed: list[str]) -> None:
         raise unknown("mode", mode, MODES)
     if config.run and mode in ("train", "suggest"):
         raise SdeidError("run= names a saved model. Add mode=evaluate or mode=simulate.")
+    if isinstance(config.run, list) and mode != "compare":
+        raise SdeidError("Only mode=compare takes a list of runs. Give one, or add -m to sweep.")
     if mode in ("evaluate", "smooth") and not config.run:
         raise SdeidError(f"mode={mode} needs a saved model. Add run=outputs/<run>.")
     if mode == "suggest" and not config.data:
         raise SdeidError("mode=suggest needs the measurements so far. Add data=<file>.")
-    measured = bool(config.data) and mode != "simulate"
+    measured = bool(config.data) and mode not in ("simulate", "compare")
     for keys, apply, where in (
-        (SOURCE_KEYS, measured or mode in ON_SAVED_DATA, "with data=<file>, outside mode=simulate"),
+        (
+            SOURCE_KEYS,
+            measured or mode in ON_SAVED_DATA,
+            "with data=<file>, outside mode=simulate and compare",
+        ),
         (TRANSITION_KEYS, "order" in config.learner, "to learner=transition"),
         (QUESTION_KEYS, mode in ("train", "evaluate"), "to a fit and to mode=evaluate"),
         (["starts"], mode == "simulate", "to mode=simulate"),

@@ -38,7 +38,7 @@ class Config:
     model: dict[str, Any]
     optimizer: dict[str, Any]
     mode: str
-    run: str | None
+    run: Any  # a folder, or a list of them
     plots: bool
     sweep_plots: bool
     plot_formats: Any

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -48,6 +48,14 @@ class Innovations:
         cls, likelihood: Likelihood, model: StateSpaceModel, discretisation: Discretisation
     ) -> Innovations:
         structure, tracks = model.sde.structure, likelihood.tracks
+        given, conditional = likelihood.conditioned(model)
+        if given is not likelihood:
+            found, names = (
+                cls.of(given, conditional, discretisation),
+                conditional.sde.structure.variables,
+            )
+            own = [names.index(name) for name in structure.variables]
+            return replace(found, origin=found.origin[own], tracks=tracks)
         recorded, free = len(tracks.states), structure.unknown
         moments = len(free) * (len(free) + 3) // 2
         sizes = [recorded, 1, *[recorded] * 4, len(structure.variables), 1, moments, len(free)]

@@ -122,6 +122,10 @@ class Likelihood:
         """For the sums over a share of the windows."""
         return self._among(scattered(self.windows.begin, share, skipped))
 
+    def conditioned(self, model: StateSpaceModel) -> tuple[Likelihood, StateSpaceModel]:
+        """What the filter is run on. For individuals, that has their deviations as more inputs."""
+        return self, model
+
     def filter(self, model: StateSpaceModel, discretisation: Discretisation) -> Filter:
         return Filter(self.tracks, model, discretisation, self.marginals, self.lead > 0)
 
@@ -147,8 +151,12 @@ class Likelihood:
         else:
             information = self._sampled_information(summer, 1 / stride)
             total = self._total(cheaper)._replace(information=information)
+        return self.evaluation(total, model, discretisation)
 
-        counts = total.sizes[0].clamp_min(1)
+    def evaluation(
+        self, total: Sums, model: StateSpaceModel, discretisation: Discretisation
+    ) -> Evaluation:
+        recorded, counts = len(self.tracks.states), total.sizes[0].clamp_min(1)
         first = total.squares[:recorded] / counts
         second = total.squares[recorded:] / lower_triangle(counts.minimum(counts[:, None]))
         dispersions = torch.stack([first.max(), second.max()]).clamp_min(1)

@@ -15,6 +15,7 @@ from sdeid.models.function import Function
 from sdeid.models.terms import Terms
 from sdeid.sde.latent import Latent
 from sdeid.sde.parts import Part
+from sdeid.statespace.individuals import Individuals
 from sdeid.statespace.observation import ObservationModel
 from sdeid.statespace.outliers import Outliers
 
@@ -25,6 +26,7 @@ class StateSpaceModel:
 
     sde: FittedSDE
     observation: ObservationModel = field(default_factory=ObservationModel)
+    individuals: Individuals | None = None  # with them, the SDE is the typical track's
 
     def theta(self) -> Tensor:
         """The parameters of the drift, the noise, the observation model, the hidden chain and the

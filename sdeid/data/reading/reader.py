@@ -139,6 +139,7 @@ def _record(rows: Rows, roles: Roles, table: Table, options: Options, origin: fl
         errors=_gathered(errors, rows, table).nan_to_num_().clamp_min_(0) if roles.errors else None,
         source_rows=torch.from_numpy(rows.index.astype(np.int32)),
         source_length=len(table.frame),
+        groups=dict(zip(ids, table.labels(roles.group, heads), strict=True)) if roles.group else {},
     )
     names = headings.formula_names([column.heading for column in variables], count)
     labels = {name: column.heading or name for name, column in zip(names, variables, strict=True)}
@@ -150,5 +151,4 @@ def _record(rows: Rows, roles: Roles, table: Table, options: Options, origin: fl
         roles.stamps.unit if roles.stamps and options.dt is None else "",
         tuple(_summary(rows, roles, table, options.layout in (None, "long"))),
         {name: table.periods[label] for name, label in labels.items() if label in table.periods},
-        dict(zip(ids, table.labels(roles.group, heads), strict=True)) if roles.group else {},
     )

@@ -10,11 +10,12 @@ from sdeid.errors import SdeidError, is_number
 from sdeid.learners.base import Method, Training
 from sdeid.learners.equations import Progress, Residuals, require_clear
 from sdeid.learners.estimate import Estimate
-from sdeid.learners.transition import boundaries, candidates, cycles, intervals, terms
+from sdeid.learners.transition import boundaries, candidates, cycles, intervals, spreads, terms
 from sdeid.learners.transition.candidates import Proposer, Specification
 from sdeid.learners.transition.change_times import change_intervals
-from sdeid.learners.transition.fit import Fitter
 from sdeid.learners.transition.hidden import MOST_STATES, Unrecorded
+from sdeid.learners.transition.individuals import Variation
+from sdeid.learners.transition.marginal_fit import MarginalFitter
 from sdeid.learners.transition.mixtures import Mixtures
 from sdeid.learners.transition.omitted import omitted_terms
 from sdeid.learners.transition.search import Choice, Search
@@ -117,14 +118,20 @@ class Transition(Method):
             )
         unrecorded = self._unrecorded(structure == structure.plain and not simulated, training)
         assert isinstance(training.optimizer, LevenbergMarquardt)
-        fitter = Fitter(tracks, training.optimizer, lambda point: training.report(_progress(point)))
+        fitter = MarginalFitter(
+            tracks, training.optimizer, lambda point: training.report(_progress(point))
+        )
         sensor = (False, False) if simulated else (self.resolution, self.clipping)
         observation = stated_observation(tracks, self.measurement_noise, self.exposure, *sensor)
         given = Specification(structure, observation, inertial)
         mixtures = Mixtures.of(self.regimes, self.volatility, self.jumps, self.outliers)
         proposers = self._proposers(structure, training, unrecorded)
-        proposers += mixtures.proposers(in_time=structure.timed or "time" in training.undeclared)
-        search = Search(fitter, given, training, proposers, mixtures.demands(), unrecorded)
+        variation = Variation.of(self.vary, families[0], structure, tracks, mixtures)
+        if not variation.stated:
+            proposers += mixtures.proposers(structure.timed or "time" in training.undeclared)
+        search = Search(
+            fitter, given, training, proposers, mixtures.demands(), unrecorded, variation
+        )
         return _finished(search.run(), structure, tuple(search.selector.trials))
 
     def _inertial(self, structure: Structure) -> tuple[str, ...]:
@@ -218,7 +225,8 @@ def _progress(point: Evaluation) -> Progress:
 
 def _finished(choice: Choice, given: Structure, trials: tuple[Trial, ...]) -> Progress:
     fit = choice.fit
-    model, covariance = fit.model.pruned(), intervals.covariance(fit)
+    model = fit.model.pruned()
+    covariance, spread = spreads.of(fit) if model.individuals else (intervals.covariance(fit), None)
     size, observed = len(model.sde.theta()), len(model.observation.parameters)
     sde = replace(model.sde, posterior=covariance[:size, :size].cpu())
     sde = cycles.with_used_time(sde, required=given.timed or isinstance(sde.latent.chain, Changes))
@@ -237,6 +245,7 @@ def _finished(choice: Choice, given: Structure, trials: tuple[Trial, ...]) -> Pr
         term_trials=choice.trials,
         omitted=omitted_terms(fit),
         filter=FilterSettings.of(fit.likelihood, fit.point.discretisation),
+        spread=spread,
     )
     centres, misses, errors, _ = cells(fit.innovations, model.sde.structure)
     centres = centres[: len(sde.structure.variables)]

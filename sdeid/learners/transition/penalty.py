@@ -20,6 +20,7 @@ from sdeid.optim.levenberg_marquardt import Quadratic, factorise
 from sdeid.sde import formulas
 from sdeid.sde.chains import Changes
 from sdeid.statespace.boundaries import boundaries_of
+from sdeid.statespace.individuals import Individuals
 from sdeid.statespace.likelihood import Evaluation
 from sdeid.statespace.model import StateSpaceModel
 
@@ -118,8 +119,18 @@ def total_penalty(model: StateSpaceModel, point: Evaluation, prior: Shrinkage) -
     parts += len(structure.hidden)
     parts += len(boundaries_of(model))
     changes = model.sde.latent.regimes - 1 if isinstance(model.sde.latent.chain, Changes) else 0
+    total = float(shares @ dispersions) + PART * (parts + changes)
+    total += individuals_penalty(model.individuals) * float(point.dispersions.max())
     # The time of a change is one choice among as many as there are rows.
-    return float(shares @ dispersions) + PART * (parts + changes) + changes * math.log(point.count)
+    return total + changes * math.log(point.count)
+
+
+def individuals_penalty(individuals: Individuals | None) -> float:
+    """Each spread is a part. Its correlations and covariates are not chosen, and pay Akaike's 1."""
+    if not individuals:
+        return 0.0
+    count = len(individuals.effects)
+    return PART * count + count * (count - 1) / 2 + int(individuals.free.sum())
 
 
 def linear_term(terms: Terms, state: str) -> int | None:

@@ -22,7 +22,9 @@ from sdeid.learners.transition.candidates import (
 )
 from sdeid.learners.transition.confinement import explodes, of_lower_degree
 from sdeid.learners.transition.fit import Fit, Fitter
+from sdeid.learners.transition.individuals import Variation
 from sdeid.learners.transition.initial import data_box, initial_guess
+from sdeid.learners.transition.last_step import with_checked_step
 from sdeid.learners.transition.penalty import PART_LEVEL
 from sdeid.learners.transition.regimes import joined, with_chain_of
 from sdeid.learners.transition.terms import refinements, settled
@@ -79,11 +81,12 @@ class Search:
     proposers: list[Proposer]
     demands: list[Proposer]  # of the parts that the user asked for, whatever they gain
     unrecorded: hidden.Unrecorded
+    variation: Variation
     selector: Selector = field(default_factory=Selector)
 
     def run(self) -> Choice:
         choice = self._chosen()
-        fit = choice.fit.positive_everywhere()
+        fit = with_checked_step(choice.fit.positive_everywhere())
         return choice if fit is choice.fit else replace(choice, fit=fit)
 
     def _chosen(self) -> Choice:
@@ -156,13 +159,25 @@ class Search:
         if choice.fit.tracks is not self.fitter.tracks:
             choice = _moved(choice, self.fitter.tracks)
         selector = Selector(self.selector.trials)
-        return selector.select(choice, lambda choice: self._forms(choice, others))
+        return selector.select(choice, lambda c: [*self._forms(c, others), *self._individuals(c)])
+
+    def _individuals(self, choice: Choice) -> Iterator[Candidate[Choice]]:
+        for name, promise, model, _ in self.variation.changes(choice.fit):
+            fitted = functools.partial(_restarted, choice, model)
+            yield Candidate(name, promise - choice.fit.unresolved, fitted)
+
+    def _keeping_individuals(self, choice: Choice, trial: Choice) -> Choice:
+        """A trial that began anew looks for the individuals that its rival has."""
+        model = trial.fit.model
+        lost = choice.fit.model.individuals and not (model.individuals or model.mixing_parts)
+        return Selector().select(trial, self._individuals) if lost else trial
 
     def _parts(self, choice: Choice) -> Iterator[Candidate[Choice]]:
         fit = choice.fit
         yield from self._forms(choice, self._flexible)
         if not fit.model.sde.noise_functions:
             return
+        yield from self._individuals(choice)
         if choice.explodes:
             lower = functools.partial(_restarted, choice, of_lower_degree(fit.model))
             yield Candidate("lower degree", EXPLOSION - fit.unresolved, lower)
@@ -175,7 +190,7 @@ class Search:
                     functools.partial(self._proposed, choice, proposal, True),
                 )
         for name, promise, observation in with_fewer_errors(fit):
-            simpler = StateSpaceModel(fit.model.sde, observation)
+            simpler = replace(fit.model, observation=observation)
             yield Candidate(
                 name, promise - fit.unresolved, functools.partial(_restarted, choice, simpler)
             )
@@ -186,7 +201,7 @@ class Search:
         new, old = proposal.specification, choice.fit.model.sde
         symbolic = all(f.symbolic for f in old.functions())
         if symbolic and old.offsets is None and hidden.extends(new, choice.specification):
-            return _extended(choice, new)
+            return self._keeping_individuals(choice, _extended(choice, new))
         parts: dict[str, Any] = {
             "observation": choice.given.observation,
             "latent": choice.given.latent,
@@ -207,7 +222,10 @@ class Search:
             model = proposal.start(model) if proposal.start else model
             sde = replace(model.sde, latent=new.latent)
             model = replace(model, sde=sde, observation=new.observation)
+            if model.mixing_parts:  # individuals and mixtures are rivals: no model has both
+                model = replace(model, individuals=None)
             trial = _restarted(trial, model, choice.criterion if may_lose else math.inf)
+        trial = self._keeping_individuals(choice, trial)
         if symbolic:
             return trial
         return Selector().select(trial, lambda choice: self._forms(choice, self._flexible))
@@ -260,7 +278,8 @@ class Search:
             sde = recast(old.regimes[0]).with_latent_of(old)
         if sde.offsets is not None and not sde.offsets.any():
             sde = replace(sde, latent=Latent(jumps=sde.jumps), offsets=None)
-        return _restarted(choice, replace(fit.model, sde=sde))
+        individuals = self.variation.for_form(sde, fit)
+        return _restarted(choice, replace(fit.model, sde=sde, individuals=individuals))
 
 
 def _settled(fit: Fit, specification: Specification, earlier: tuple[Trial, ...] = ()) -> Choice:
