@@ -12,8 +12,9 @@ import sdeid
 from sdeid.errors import SdeidError
 
 
-def autoregression(rows, seed=0, keep=np.exp(-0.1)):
+def autoregression(rows, seed=0):
     """dx = −x dt + √2 dW, at a step of 0.1."""
+    keep = np.exp(-0.1)
     shocks = np.random.default_rng(seed).normal(0, (1 - keep**2) ** 0.5, rows)
     return signal.lfilter([1], [1, -keep], shocks)
 
@@ -69,7 +70,7 @@ def test_the_present_regime_sets_the_first_spread():
 
 
 def test_a_polynomial_does_not_explode_beyond_its_data():
-    sde = sdeid.fit(autoregression(2000), 0.1, drift=None, model="sparse")
+    sde = sdeid.fit(autoregression(2000), 0.1, model="sparse")
     terms = replace(sde.drift_functions[0], library=("x**3",), theta=sde.theta()[:1] * 0 + 1)
     outward = replace(sde, model=sde.model.with_functions([terms], "drift"))
     assert np.isfinite(outward.forecast(np.array([2.9, 3.0]), [1.0], paths=50)).all()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdeid.analysis.individuals import draw_parameters
 from sdeid.analysis.residuals import ResidualDiagnostics
 from sdeid.analysis.uncertainty import covariance_root
 from sdeid.data.tracks import Tracks
@@ -48,7 +49,9 @@ class Forecaster:
         """(times, paths, recorded states). The times are on the data's own clock."""
         require_count("paths", paths, most=10**7)
         require_count("seed", seed, least=0)
-        model, now = self._around(past), past.origin + float(past.times[-1])
+        generator, now = seeded([seed, 1], past.times.device), past.origin + float(past.times[-1])
+        model, sde = self._with_own_parameters(past, paths, generator)
+        model = _around(model, past)
         structure, recorded, d = (
             model.sde.structure,
             len(past.states),
@@ -61,13 +64,12 @@ class Forecaster:
             "The forecast",
             "Ask for fewer paths or times.",
         )
-        settings, generator = self._settings(model, past), seeded([seed, 1], leads.device)
+        settings = self._settings(model, past)
         present = Present.of(model, past, settings)
         normals = torch.randn(d, paths, generator=generator, dtype=torch.float64)
         x = present.mean + clipped_cholesky(present.covariance)[..., 0] @ normals
         for wall in structure.walls:
             wall.bounce(x)
-        sde = self._with_own_parameters(paths, generator)
         latent = LatentPaths(sde, generator) if sde.latent else None
         if latent and present.chain is not None:
             latent.states = drawn(present.chain.expand(paths, -1), generator)
@@ -136,16 +138,6 @@ class Forecaster:
     def _model(self) -> StateSpaceModel:
         return replace(self.fitted, sde=continued(self.fitted.sde))
 
-    def _around(self, past: Tracks) -> StateSpaceModel:
-        """The filter follows a model only near its box, so that must hold the past too."""
-        sde, values = self._model.sde, past.states
-        box = sde.box.clone()
-        box[0, : len(values)].clamp_max_(values.nan_to_num(math.inf).amin(1))
-        box[1, : len(values)].clamp_min_(values.nan_to_num(-math.inf).amax(1))
-        return (
-            self._model if box.equal(sde.box) else replace(self._model, sde=replace(sde, box=box))
-        )
-
     def _settings(self, model: StateSpaceModel, past: Tracks) -> FilterSettings:
         if self.estimate.filter:
             return self.estimate.filter
@@ -175,18 +167,25 @@ class Forecaster:
         inner = [a + (b - a) * k / count for (a, b), count in pieces for k in range(1, count)]
         return torch.cat([marks, marks.new_tensor(inner)]).unique()
 
-    def _with_own_parameters(self, paths: int, generator: torch.Generator) -> FittedSDE:
+    def _with_own_parameters(
+        self, past: Tracks, paths: int, generator: torch.Generator
+    ) -> tuple[StateSpaceModel, FittedSDE]:
+        """The model to filter the past with, and the SDE in which each path has its own θ."""
         sde, root, averaged = self._uncertain
         if root is None:
-            return sde
+            return self._model, sde
         size, model = len(self.fitted.sde.theta()), self.fitted
         errors = root @ torch.randn(root.shape[1], paths, generator=generator, dtype=root.dtype)
+        if model.individuals:
+            model, own = draw_parameters(model, past, model.theta() + errors.T, generator)
+            shifts, sde = [(own - model.theta()).T[: len(model.sde.theta())]], continued(model.sde)
+            return replace(model, sde=sde), replace(sde, shifts=tuple(shifts))
         offsets = errors[model.offsets_span()].split(size) if sde.offsets is not None else ()
         shifts = [errors[:size], *(errors[:size] + offset for offset in offsets)]
         if (omitted := self.estimate.omitted) and averaged is not None:
             own = averaged[:, torch.randint(averaged.shape[1], (paths,), generator=generator)]
             shifts = [omitted.merged(model.sde, s + omitted.links @ own, own) for s in shifts]
-        return replace(sde, shifts=tuple(shifts))
+        return self._model, replace(sde, shifts=tuple(shifts))
 
     @functools.cached_property
     def _uncertain(self) -> tuple[FittedSDE, Tensor | None, Tensor | None]:
@@ -197,3 +196,11 @@ class Forecaster:
         if omitted:
             sde, averaged = omitted.added_to(sde, 0 * omitted.mean), omitted.averaged()
         return continued(sde), None if covariance is None else covariance_root(covariance), averaged
+
+
+def _around(model: StateSpaceModel, past: Tracks) -> StateSpaceModel:
+    """The filter follows a model only near its box, so that must hold the past too."""
+    box, values = model.sde.box.clone(), past.states
+    box[0, : len(values)].clamp_max_(values.nan_to_num(math.inf).amin(1))
+    box[1, : len(values)].clamp_min_(values.nan_to_num(-math.inf).amax(1))
+    return model if box.equal(model.sde.box) else replace(model, sde=replace(model.sde, box=box))

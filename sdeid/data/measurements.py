@@ -71,9 +71,11 @@ class Measurements:
     shared_motion: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, source: Source, given: Structure | None = None) -> Measurements:
+    def of(
+        cls, source: Source, given: Structure | None = None, for_fit: bool = True
+    ) -> Measurements:
         """A `given` structure, a system's or a saved model's, takes the place of the declared."""
-        recording = _recording(source, given)
+        recording = _recording(source, given, for_fit)
         tracks, states, notes = recording.tracks, recording.states, list(recording.notes)
         undeclared: tuple[str, ...]
         if given:
@@ -138,14 +140,14 @@ class Measurements:
         return replace(self, tracks=tracks, notes=notes, shared_motion=shared)
 
 
-def _recording(source: Source, given: Structure | None) -> Recording:
+def _recording(source: Source, given: Structure | None, for_fit: bool) -> Recording:
     """What was read, without the rows and states that only follow from others."""
     from sdeid.data.reading import read  # late: only files need pandas
 
     columns, keys = source.reading_keys()
-    recording = read(source.data, source.dt, columns, source.layout, **keys)
+    recording = read(source.data, source.dt, columns, source.layout, for_fit=for_fit, **keys)
     # A path with no noise may well be straight.
-    if source.looks_for("filled") and (given or source).noises != 0:
+    if source.looks_for("filled") and for_fit and (given or source).noises != 0:
         tracks, rows, values = without_filled(recording.tracks)
         if rows or values:
             note = (

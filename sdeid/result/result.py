@@ -17,6 +17,7 @@ from sdeid.analysis.quantities import Analysable
 from sdeid.analysis.smoothing import smoothed_table
 from sdeid.analysis.uncertainty import Uncertainty
 from sdeid.data.measurements import Measurements, Source
+from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError
 from sdeid.learners.estimate import Estimate
 from sdeid.models import printing
@@ -133,9 +134,17 @@ class Result(Analysable):
 
         The data, `dt` and the keys that say how to read them are as in `sdeid.fit`.
         """
-        source = typed(Source, reading | {"data": None}, "")
-        measured = Measurements.of(replace(source, data=data, dt=dt), self.recorded)
-        return smoothed_table(self.state_space, measured.tracks, like=data)
+        return smoothed_table(self.state_space, self._read(data, dt, reading), like=data)
+
+    def _read(self, data: Any, dt: Any, reading: dict[str, Any], for_fit: bool = True) -> Tracks:
+        """An array has the step of the fitted data, and a table's columns their roles in the fit."""
+        source, structure = typed(Source, reading | {"data": None}, ""), self.recorded
+        if dt is None and self.reading and isinstance(data, np.ndarray | Tensor):
+            dt = self.reading.step
+        if {*structure.states, *structure.inputs} <= set(getattr(data, "columns", ())):
+            roles = {"state": list(structure.states), "inputs": list(structure.inputs) or None}
+            source = replace(source, columns=roles | source.columns)
+        return Measurements.of(replace(source, data=data, dt=dt), structure, for_fit).tracks
 
     def forecast(
         self,
@@ -153,10 +162,7 @@ class Result(Analysable):
         given. The times are numbers or dates on its clock. `u` holds the future inputs as in
         `simulate`, and by default their last values.
         """
-        if dt is None and self.reading and isinstance(past, np.ndarray | list | Tensor):
-            dt = self.reading.step
-        source = typed(Source, {"filled": False} | reading | {"data": None}, "")
-        tracks = Measurements.of(replace(source, data=past, dt=dt), self.recorded).tracks
+        tracks = self._read(past, dt, reading, for_fit=False)
         if tracks.starts > 1:
             raise SdeidError(f"The past has {tracks.starts} tracks. Forecast one at a time.")
         instants = as_times(times, self.structure.time_unit)

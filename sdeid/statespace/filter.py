@@ -112,6 +112,10 @@ class Step:
         return (limit**2 / self._standardised.square().sum(0)).clamp_max_(1).sqrt_()
 
     def negative_log_likelihood(self) -> Tensor:
+        """Of the rows that are scored, and 0 for the others."""
+        return self.negative_log_density().where(self.scored, 0)
+
+    def negative_log_density(self) -> Tensor:
         """Less ½ log 2π for each component. Past the outliers' limit it grows as a logarithm."""
         squares = (self._standardised * self.robust_weight).square_().sum(0)
         logs = (diagonal(self._factor).log() * self.seen).sum(0)
@@ -121,7 +125,7 @@ class Step:
                 diagonal(self.innovation_covariance) - diagonal(self.end.covariance)[self.recorded]
             )
             logs = logs + self.confined.excess(self.innovation, noise.clamp_min(0), self.seen)
-        return (logs + squares * (0.5 - self.robust_weight.log())).where(self.scored, 0)
+        return logs + squares * (0.5 - self.robust_weight.log())
 
     @functools.cached_property
     def precision(self) -> Tensor:

@@ -103,7 +103,7 @@ class MixedStep:
     @functools.cached_property
     def log_joint(self) -> Tensor:
         """Of the row and each event, given the course: (courses, events, n)."""
-        return self.events.log_chances - self.components.negative_log_likelihood().view(self.shape)
+        return self.events.log_chances - self.components.negative_log_density().view(self.shape)
 
     @functools.cached_property
     def log_densities(self) -> Tensor:

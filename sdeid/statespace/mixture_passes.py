@@ -16,6 +16,7 @@ from sdeid.statespace.filter import Leg, Step
 from sdeid.statespace.markov import FLOOR, Forward, transitions
 from sdeid.statespace.mixture import ONE_STATE, MixtureFilter
 from sdeid.statespace.mixture_scores import DIFFERENCE, MixtureScores
+from sdeid.statespace.outliers import Outliers
 from sdeid.statespace.sums import Summer, Sums
 from sdeid.statespace.windows import Windows
 
@@ -101,15 +102,21 @@ class MixturePasses:
         plain, states = self.filter.plain, self.posterior.smoothed
         start, of_ends = plain.first(windows.begin), self.filter.courses.of_ends
 
-        def likeliest(leg: Leg) -> Step:
+        def likeliest(leg: Leg, after: Leg) -> Step:
             mixed = self.filter.step(leg, start, states[leg.earlier])
-            course = of_ends.expand(states.shape[1], -1)[
-                states[leg.earlier].argmax(1), states[leg.rows].argmax(1)
-            ][None]
-            return mixed.among(course, mixed.log_joint.argmax(1).gather(0, course))
+            ends = states[leg.earlier].argmax(1), states[leg.rows].argmax(1)
+            course = of_ends.expand(states.shape[1], -1)[ends][None]
+            chances = mixed.log_joint.gather(0, course.expand_as(mixed.log_joint[0])[None])[0]
+            # Only the next row shows whether this one was an outlier.
+            for event in range(len(chances)) if self.filter.model.observation.get(Outliers) else ():
+                end = mixed.among(course, torch.full_like(course, event)).updated()
+                ahead = self.filter.step(after, plain.within_reach(end), states[leg.rows])
+                chances[event] += ahead.log_densities.logsumexp(0) * (after.rows > leg.rows)
+            return mixed.among(course, chances.argmax(0)[None])
 
-        for leg in plain.legs(windows):
-            step = likeliest(leg)
+        legs = plain.legs(windows)
+        for leg, after in zip(legs, [*legs[1:], legs[-1]], strict=True):
+            step = likeliest(leg, after)
             yield step
             start = plain.within_reach(step.updated())
 

@@ -9,7 +9,7 @@ from sdeid.data.reading.ordering import Rows, lengths_of
 from sdeid.data.reading.roles import Roles
 from sdeid.data.reading.rounding import even_clock, usual_step
 from sdeid.data.reading.stamps import Stamps
-from sdeid.data.reading.table import Table
+from sdeid.data.reading.table import Options, Table
 from sdeid.errors import SdeidError, require_positive
 
 _LONGEST_HOLIDAY = 7  # days from one working day to the next
@@ -28,9 +28,9 @@ def interval(dt: Any) -> float | None:
     return float(dt)
 
 
-def set_times(rows: Rows, roles: Roles, dt: float | None, table: Table) -> float:
+def set_times(rows: Rows, roles: Roles, options: Options, table: Table) -> float:
     """Return the time on the file's clock at which the rows' times are zero."""
-    stamps = roles.stamps
+    stamps, dt = roles.stamps, options.dt
     if dt is None and (stamps is None or stamps.is_counter):
         cause, key = f"Found no times in {table.name}.", ""
         if stamps:
@@ -48,7 +48,7 @@ def set_times(rows: Rows, roles: Roles, dt: float | None, table: Table) -> float
         0, f"Time: dt = {dt:.6g}, in the order of {stamps}." if dt else f"Time: {own}."
     )
     repeats.separate(rows, roles, table)
-    limits.require_steps(rows.first, table.name)
+    limits.require_steps(rows.first, table.name, options.for_fit)
     moves = (np.diff(rows.times)[~rows.first[1:]] > 0).any()
     may_be_rounded = moves and not stamps.is_counter and not stamps.is_calendar
     may_be_rounded = may_be_rounded and not repeats.are_close(rows, roles, table)

@@ -26,8 +26,10 @@ def require_shape(rows: int, columns: int, name: str) -> None:
     require_at_most(rows * columns, MAX_CELLS, "cells", name)
 
 
-def require_steps(first: np.ndarray, name: str) -> None:
-    if (steps := np.count_nonzero(~first)) < MIN_STEPS:
+def require_steps(first: np.ndarray, name: str, for_fit: bool) -> None:
+    if not for_fit and first.all():
+        raise SdeidError(f"No track in {name} has two rows. Give at least two.")
+    if for_fit and (steps := np.count_nonzero(~first)) < MIN_STEPS:
         raise SdeidError(
             f"Too few points: {name} has {steps} steps in {first.sum():,} track(s), and a fit "
             f"needs at least {MIN_STEPS}. Give more rows, or check layout= and columns.track=."

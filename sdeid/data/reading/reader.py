@@ -41,13 +41,15 @@ def read(
             raise SdeidError(f"In {table.name}, {column} has no values. Choose another column.")
     states.offer_metres(roles, table, options.metres)
     rows = arrange(table, roles)
-    limits.require_steps(rows.first, table.name)
-    origin = clock.set_times(rows, roles, options.dt, table)
-    states.settle_constants(rows, roles, table)
+    limits.require_steps(rows.first, table.name, options.for_fit)
+    origin = clock.set_times(rows, roles, options, table)
+    if options.for_fit:
+        states.settle_constants(rows, roles, table)
     states.find_errors(columns.error, roles, table)
     _drop_unusable(rows, roles, table)
-    limits.require_steps(rows.first, table.name)
-    states.question(rows, roles, table)
+    limits.require_steps(rows.first, table.name, options.for_fit)
+    if options.for_fit:
+        states.question(rows, roles, table)
     return _record(rows, roles, table, options, origin)
 
 

@@ -37,6 +37,7 @@ class Options:
     skiprows: int = 0
     timezone: str | None = None
     metres: bool = False
+    for_fit: bool = True  # the past of a forecast may be short, and need not move
 
     def __post_init__(self) -> None:
         self.sep = {"tab": "\t", "\\t": "\t", "space": " "}.get(str(self.sep), self.sep)
