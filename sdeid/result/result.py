@@ -137,7 +137,7 @@ class Result(Analysable):
         return smoothed_table(self.state_space, self._read(data, dt, reading), like=data)
 
     def _read(self, data: Any, dt: Any, reading: dict[str, Any], for_fit: bool = True) -> Tracks:
-        """An array has the step of the fitted data, and a table's columns their roles in the fit."""
+        """An array has the fitted data's step, and a table's columns their roles in the fit."""
         source, structure = typed(Source, reading | {"data": None}, ""), self.recorded
         if dt is None and self.reading and isinstance(data, np.ndarray | Tensor):
             dt = self.reading.step

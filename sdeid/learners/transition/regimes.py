@@ -59,17 +59,20 @@ def hidden_chain(
     outdated = bool(chain) and len(fit.model.part_spans()) > 1
     # Two wells can hide two regimes so well that their residuals show nothing.
     wells = not chain and _has_barrier(fit)
-    if not (sizes or drifts or demanded or outdated or wells):
+    spread = bool(fit.model.individuals)  # which may stand in for populations
+    if not (sizes or drifts or demanded or outdated or wells or spread):
         return
-    model, had = without_chain(fit.model), 0.0
-    if chain:
+    model, had = replace(without_chain(fit.model), individuals=None), 0.0
+    if chain or spread:
         innovations = Innovations.of(
             fit.likelihood.on(fit.innovations.tracks), model, fit.point.discretisation
         )
         series = Series.of(innovations, model.sde)
-        had = float((innovations.loss - fit.innovations.loss).sum()) - _penalty(chain, series)
+        had = float((innovations.loss - fit.innovations.loss).sum())
+        # The innovations know each track's own values, which the criterion has to pay for.
+        had -= _penalty(chain, series) if chain else PART + _occam(fit)
         sizes, drifts = series.persists(series.size_signs), series.persists(series.drift_signs)
-        if outdated:
+        if chain and outdated:
             rest = replace(now, latent=replace(now.latent, chain=None))
             yield Proposal(f"no {chain.name}", max(1, -had), rest, without_chain)
         if not drifts and (not sizes or isinstance(chain, Volatility)):
@@ -206,6 +209,12 @@ def _penalty(chain: Chain, series: Series) -> float:
 def _forward(chain: Chain, series: Series, log_densities: Tensor) -> Forward:
     moves = transitions(chain, series.tracks, slice(None))
     return Forward(chain.shares().to(moves), moves, log_densities[:, None])
+
+
+def _occam(fit: Fit) -> float:
+    """How much worse the marginal likelihood of individuals is than that of their best values."""
+    share = float(fit.innovations.counted.sum()) / fit.point.count
+    return max(0.0, share * fit.point.loss - float(fit.innovations.loss.sum()))
 
 
 def _has_barrier(fit: Fit) -> bool:
