@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from sdeid.figures import style
 from sdeid.figures.captions import CAPTIONS
 from sdeid.figures.forecast import forecast_figure
+from sdeid.figures.individuals import individuals_figure
 from sdeid.figures.landscape import landscape_figure
 from sdeid.figures.long_run import long_run_figure
 from sdeid.figures.rates import rates_figure
@@ -20,6 +21,7 @@ from sdeid.figures.scene import Scene
 DRAWINGS = {
     "recording": recording_figure,
     "landscape": landscape_figure,
+    "individuals": individuals_figure,
     "forecast": forecast_figure,
     "rates": rates_figure,
     "long_run": long_run_figure,

@@ -93,6 +93,10 @@ def _process(model: FittedSDE, estimate: Estimate) -> list[str]:
     features += [f"a forcing of period {_time(period, model)}" for period in structure.forcing]
     if structure.timed and structure.trend:
         features.append("a trend in time")
+    if estimate.spread:
+        features.append(
+            f"constants that differ between tracks ({', '.join(estimate.spread.names)})"
+        )
     if structure.walls:
         features.append("reflecting walls" if structure.walls[1:] else "a reflecting wall")
     lines += [f"It also has {listed(features)}."] if features else []

@@ -93,7 +93,7 @@ class Likelihood:
         hidden = model.sde.structure.dimension > len(tracks.states)
         if hidden or model.observation.hides_state or tracks.states.isnan().any():
             variances = tracks.changes().square().nanmean(1) if variances is None else variances
-            errors = model.observation.variance(marginals.mean[: len(variances), None])[:, 0]
+            errors = model.observation.variance(tracks.some(1000).states).nanmean(1)
             # The filter forgets its start by a factor of about 1 − gain in each step.
             gain = float((1 - errors / variances).clamp(0.08, 1).min())
             lead = 2 + math.ceil(
@@ -122,6 +122,10 @@ class Likelihood:
         """For the sums over a share of the windows."""
         return self._among(scattered(self.windows.begin, share, skipped))
 
+    def conditioned(self, model: StateSpaceModel) -> tuple[Likelihood, StateSpaceModel]:
+        """What the filter is run on. For individuals, that has their deviations as more inputs."""
+        return self, model
+
     def filter(self, model: StateSpaceModel, discretisation: Discretisation) -> Filter:
         return Filter(self.tracks, model, discretisation, self.marginals, self.lead > 0)
 
@@ -147,8 +151,12 @@ class Likelihood:
         else:
             information = self._sampled_information(summer, 1 / stride)
             total = self._total(cheaper)._replace(information=information)
+        return self.evaluation(total, model, discretisation)
 
-        counts = total.sizes[0].clamp_min(1)
+    def evaluation(
+        self, total: Sums, model: StateSpaceModel, discretisation: Discretisation
+    ) -> Evaluation:
+        recorded, counts = len(self.tracks.states), total.sizes[0].clamp_min(1)
         first = total.squares[:recorded] / counts
         second = total.squares[recorded:] / lower_triangle(counts.minimum(counts[:, None]))
         dispersions = torch.stack([first.max(), second.max()]).clamp_min(1)
