@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 EXPERIMENTS := $(basename $(notdir $(wildcard conf/experiment/*.yaml)))
 
-.PHONY: help run test lint reproduce bench
+.PHONY: help run test lint reproduce gallery bench
 
 help: ## List the targets
 	@grep -E '^[a-z]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
@@ -30,6 +30,9 @@ reproduce: $(READY) ## Reproduce the papers into outputs/reproduce; run it again
 		$(BIN)/python -m sdeid experiment=$$name hydra/launcher=joblib \
 			hydra.sweep.dir=outputs/reproduce/$$name $(ARGS); \
 	done
+
+gallery: $(READY) ## Make the pictures of the README and of docs/gallery.md
+	$(BIN)/python docs/gallery.py
 
 .venv-peer/.installed:
 	$(PYTHON) -m venv .venv-peer

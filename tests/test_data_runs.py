@@ -59,7 +59,8 @@ def test_the_printed_the_saved_and_the_exported_equation_agree(
 
 def test_a_run_on_a_file_reports_reopens_and_simulates(sdeid_command, well, tmp_path):
     run = sdeid_command(well)
-    assert {path.stem for path in run.folder.glob("plots/*")} == {"rates", "long_run", "residuals"}
+    figures = {"recording", "landscape", "forecast", "rates", "long_run", "residuals"}
+    assert {path.stem for path in run.folder.glob("plots/*")} == figures
     assert run.metrics["verdict"] in (run.folder / "report.html").read_text()
     assert run.metrics["held_out_score"] > 0.05
     wells = run.metrics["stable_states"]

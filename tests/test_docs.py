@@ -5,6 +5,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import gallery
 import numpy as np
 import pandas as pd
 import pytest
@@ -32,6 +33,7 @@ def commands():
 def examples(tmp_path_factory):
     """The files that the manual speaks of."""
     folder = tmp_path_factory.mktemp("manual")
+    gallery.write_files(folder, share=0.05)
     well, orbits = (
         recorded("well_coarse", tracks=3)[1],
         recorded("hopf_large", tracks=2, points=500)[1],

@@ -58,8 +58,8 @@ def test_long_names_fit_in_the_figures_of_a_file(sdeid_command, drawn, tmp_path)
     table.rename(columns={"x": LONG, "y": "_" + "y" * 90}).to_csv(tmp_path / "a.csv", index=False)
     run = sdeid_command("data=a.csv", "model=sparse", "model.degree=1")
     assert run.code == 0, run.text
-    assert len(drawn) == 3
-    label = drawn[0].axes[0].get_xlabel()
+    assert len(drawn) == 6
+    label = drawn[3].axes[0].get_xlabel().replace("\n", " ")
     assert label.startswith("=cost in $")
     assert label.endswith("(µm)")
 
@@ -94,14 +94,14 @@ def test_a_sweep_with_long_labels_keeps_room_for_its_panels(drawn):
     style.png(rounds_figure(summary, {}))
 
 
-def test_the_page_leads_with_the_equation_and_the_verdict(tmp_path):
+def test_the_page_leads_with_the_finding_the_verdict_and_the_equation(tmp_path):
     kicks = np.random.default_rng(0).normal(size=3000)
     echoing = np.convolve(kicks - kicks.mean(), [1, 0, 0, 0.5]).cumsum()
     with pytest.warns(sdeid.FitWarning):
         sde = sdeid.fit(pd.DataFrame({"<b>": echoing}), 1, drift="a", diffusion="s")
     write_run_report(tmp_path, replace(sde, run=sde.run | {"data": "a.csv"}), [], "")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    parts = ["] = ", "verdict doubt", ", includes zero</td>", "&lt;b&gt;"]
+    parts = ["The model of ", "verdict doubt", "] = ", "D[", ", includes zero</td>", "&lt;b&gt;"]
     assert sorted(parts, key=page.index) == parts
     assert page.count("includes zero") == 1
 

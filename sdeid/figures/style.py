@@ -144,7 +144,10 @@ def vector(figure: Figure, kind: str) -> bytes:
 
 def png(figure: Figure) -> bytes:
     for axes in figure.axes:
-        for text, width in ((axes.xaxis.label, LINE), (axes.yaxis.label, 24), (axes.title, LINE)):
+        rows = getattr(axes.get_gridspec(), "nrows", 1)
+        beside = int(np.clip(figure.get_figheight() / rows / 0.1, 16, 24))  # characters
+        texts = (axes.xaxis.label, LINE), (axes.yaxis.label, beside), (axes.title, LINE)
+        for text, width in texts:
             text.set_text(wrapped(text.get_text(), width))
         if axes.get_title():
             formatter = axes.yaxis.get_major_formatter()
