@@ -31,7 +31,7 @@ def simulated(start, step, rows, tracks=1, seed=0, **system):
     domain = {name: [x - 2, x + 2] for name, x in start.items()}
     sde = System(Definition(states=list(start), domain=domain, **system))
     times = step * np.arange(rows)
-    paths = sde.simulate([list(start.values())] * tracks, times, seed=seed, step=step / 2)
+    paths = sde.simulate([list(start.values())] * tracks, times, seed, None, "rk4_levy", step / 2)
     table = pd.DataFrame(paths.transpose(1, 0, 2).reshape(-1, len(start)), columns=list(start))
     table.insert(0, "t", np.tile(times, tracks))
     return table.assign(track=np.arange(tracks).repeat(rows)) if tracks > 1 else table
@@ -61,15 +61,15 @@ def write_files(folder, share=1.0):
     switching = {"regimes": regimes, "switching": [[0, 0.1], [0.2, 0]]}
     swing = {"drift": ["v", "x - x^3 - 0.5*v"], "diffusion": [[0], [0.6]]}
     tables = {
-        "signal": simulated({"x": 1}, 0.25, rows(8000), drift=["x - x^3"], diffusion=[0.6]),
+        "signal": simulated({"x": 1}, 0.25, rows(6000), drift=["x - x^3"], diffusion=[0.6]),
         "wells": simulated({"x": 1, "y": 1}, 0.1, rows(4000), 8, **wells),
         "seasons": simulated(
             {"x": 0}, 1, rows(1200), drift=["-0.3*x + 0.5*sin(2*pi*t/12)"], diffusion=[0.35]
         ),
-        "spells": simulated({"x": 0}, 0.1, rows(8000), drift=["-0.5*x"], **switching),
+        "spells": simulated({"x": 0}, 0.1, rows(1500), 8, drift=["-0.5*x"], **switching),
         "positions": simulated({"x": 1, "v": 0}, 0.1, rows(4000), 2, **swing).drop(columns="v"),
         "decline": simulated(
-            {"x": 1}, 0.2, rows(4250), drift=["1 - t/1000 - x^2"], diffusion=[0.15]
+            {"x": 1}, 0.1, rows(8500), drift=["1 - t/1000 - x^2"], diffusion=[0.15]
         ),
         "beads": beads(rows(1000)),
     }

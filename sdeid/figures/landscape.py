@@ -26,7 +26,7 @@ from sdeid.sde.chains import Changes, Populations
 POINTS, SIDE = 200, 48  # along a curve, and along each side of a map
 LEVELS = np.arange(0, 5.1, 0.5)
 CEILING = 7.0  # of a curve, unless the data or a barrier go higher
-FORGOTTEN = 0.3  # the correlation below which simulated paths have forgotten where they were
+FORGOTTEN = 0.5  # the correlation below which simulated paths have forgotten where they were
 FEWEST = 5  # rows in a bin, for its logarithm to mean something
 MOST_MAPS = 3
 

@@ -143,17 +143,21 @@ def vector(figure: Figure, kind: str) -> bytes:
 
 
 def png(figure: Figure) -> bytes:
+    added = 0  # lines under the panels, which are not to come at their cost
     for axes in figure.axes:
         rows = getattr(axes.get_gridspec(), "nrows", 1)
         beside = int(np.clip(figure.get_figheight() / rows / 0.1, 16, 24))  # characters
         texts = (axes.xaxis.label, LINE), (axes.yaxis.label, beside), (axes.title, LINE)
+        before = axes.get_xlabel().count("\n")
         for text, width in texts:
             text.set_text(wrapped(text.get_text(), width))
+        added = max(added, rows * (axes.get_xlabel().count("\n") - before))
         if axes.get_title():
             formatter = axes.yaxis.get_major_formatter()
             formatter.set_locs(list(axes.yaxis.get_majorticklocs()))
             if formatter.get_offset():  # a factor such as 1e−7 stands on the title's line
                 axes.title.set_y(1.07)
+    figure.set_figheight(figure.get_figheight() + 0.25 * added)
     buffer = io.BytesIO()
     # savefig would draw it twice.
     FigureCanvasAgg(figure).print_png(buffer, pil_kwargs={"compress_level": 3})
