@@ -37,7 +37,7 @@ def located(innovations: Innovations, structure: Structure) -> tuple[Tensor, Ten
 def coordinates(points: Tensor, structure: Structure) -> Tensor:
     """The points with the forcing's phases, which take the time's place if there is no trend."""
     if not structure.forcing:
-        return points
+        return points[:-1] if structure.timed and not structure.trend else points
     phases = torch.stack(structure.phases(points)) % math.tau
     return torch.cat([points if structure.trend else points[:-1], phases])
 

@@ -34,10 +34,14 @@ def change(fit: Fit, now: Specification) -> Iterator[Proposal]:
     order, usual = clock.argsort(stable=True), math.log(fit.point.count) / 2
     for regime, ends in enumerate(itertools.pairwise([-math.inf, *chain.times, math.inf])):
         rows = order[(clock[order] > ends[0]) & (clock[order] <= ends[1])]
-        linear = whole.linearised(fit.model.sde.regimes[regime])
-        for series, spared in [(whole, 0), *([linear] if linear else [])]:
+        sde = fit.model.sde.regimes[regime]
+        for series in [
+            whole,
+            *whole.linearised(sde),
+            *([] if chain.times else whole.flattened(sde)),
+        ]:
             if cut := _best_cut(series, whole, rows, clock[rows]):
-                found.append((cut[0] + spared * usual, regime, series, *cut[1:]))
+                found.append((cut[0] + series.bonus, regime, series, *cut[1:]))
     if not found:
         return
     gain, regime, series, time, sides = max(found, key=lambda entry: entry[0])

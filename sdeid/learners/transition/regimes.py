@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,11 +31,12 @@ ITERATIONS, SETTLED = 30, 0.002  # of Baum–Welch, and the share of the gain th
 DISTINCT = 3.0  # standard errors, beyond which regimes start with values of their own
 UNTUNED = 1.05  # about what tuning adds to the gain of a volatility from its moments
 
+Restart = Callable[[StateSpaceModel], StateSpaceModel]
+
 
 class Start(NamedTuple):
     series: Series
     signs: Tensor  # (n,): what tells the regimes apart at first
-    spared: int = 0  # the terms that the series does without
 
 
 class Screened(NamedTuple):
@@ -69,6 +70,10 @@ def hidden_chain(
         )
         series = Series.of(innovations, model.sde)
         had = float((innovations.loss - fit.innovations.loss).sum())
+        # A screen's gain is over the best scale of those residuals.
+        had -= series.weight * (
+            float((series.values.square() - series.present).sum()) / 2 - series.loss
+        )
         # The innovations know each track's own values, which the criterion has to pay for.
         had -= _penalty(chain, series) if chain else PART + _occam(fit)
         sizes, drifts = series.persists(series.size_signs), series.persists(series.drift_signs)
@@ -80,19 +85,21 @@ def hidden_chain(
     # Memory makes the residuals' size and mean persist too. It goes first if it explains more.
     least = -math.inf if demanded else series.memory_gain
 
-    if volatility or (volatility is None and sizes and not demanded):
-        gain, found, factors = _volatility(series)
-        if gain > least and not isinstance(chain, Volatility):
-            start = functools.partial(_with_volatility, factors)
+    by_size = [series, *series.flattened(model.sde)] if sizes or demanded else []
+    if (volatility or (volatility is None and sizes and not demanded)) and not isinstance(
+        chain, Volatility
+    ):
+        gain, found, start = max((_volatility(series, own) for own in by_size), key=lambda v: v[0])
+        if gain > least:
             promise = UNTUNED * gain * series.weight - had
             yield Proposal(found.name, promise, _with(now, found), start)
     if volatility or regimes in (0, 1):
         return
-    starts = [Start(series, series.size_signs[0])] if sizes or demanded else []
+    starts = [Start(own, own.size_signs[0]) for own in by_size]
     if drifts or demanded:
         starts.append(Start(series, _most_persistent(series)))
-    if (drifts or demanded or wells) and (linear := series.linearised(model.sde)):
-        starts.append(Start(linear[0], linear[0].states[0], linear[1]))
+    if drifts or demanded or wells:
+        starts += [Start(linear, linear.states[0]) for linear in series.linearised(model.sde)]
     most = {Switching: MOST_REGIMES, Populations: fit.fitter.tracks.starts // TRACKS_A_POPULATION}
     for kind, limit in most.items():
         counts = [regimes] if regimes else list(range(2, min(limit, MOST_REGIMES) + 1))
@@ -195,8 +202,10 @@ def _with_regimes(series: Series, regimes: Adjustment, model: StateSpaceModel) -
     )
 
 
-def _with_volatility(factors: Tensor, model: StateSpaceModel) -> StateSpaceModel:
-    return replace(model, sde=with_scaled_noise(without_chain(model).sde, factors))
+def _with_volatility(series: Series, factors: Tensor, model: StateSpaceModel) -> StateSpaceModel:
+    return replace(
+        model, sde=with_scaled_noise(series.simplified(without_chain(model).sde), factors)
+    )
 
 
 def _penalty(chain: Chain, series: Series) -> float:
@@ -232,7 +241,7 @@ def _most_persistent(series: Series) -> Tensor:
 
 def _baum_welch(kind: type[Chain], count: int, plain: Series, start: Start) -> Screened:
     """From labels that cut the local mean of the start's signs into equal shares."""
-    series, signs, spared = start
+    series, signs = start
     tracks, moments = series.tracks, series.moments()
     durations = tracks.times.diff(prepend=tracks.times[:1]).where(~tracks.first, 0)
     if kind is Populations:
@@ -269,13 +278,13 @@ def _baum_welch(kind: type[Chain], count: int, plain: Series, start: Start) -> S
         chain = Switching.of(chain.generator()[order][:, order])
     else:
         chain = Populations.of(chain.shares()[order])
-    gain += spared * math.log(series.count) / 2 - _penalty(chain, series)
+    gain += series.bonus - _penalty(chain, series)
     return Screened(gain, chain, start, Adjustment(*(values[order] for values in regimes)))
 
 
-def _volatility(series: Series) -> tuple[float, Volatility, Tensor]:
+def _volatility(plain: Series, series: Series) -> tuple[float, Volatility, Restart]:
     """From E|zₖ zₖ₊ₗ| / (E|z|)² = exp(σ² exp(−rate · l)), for h of deviation σ. It gives the gain
-    less the penalty, the chain, and the factors that leave G at its median."""
+    less the penalty, the chain, and a start that leaves G at its median."""
     sizes, counted = series.values.abs().sum(0), series.present.amax(0)
     sizes = sizes / series.present.sum(0).clamp_min(1) / series.mean(series.values.abs()).mean()
     spans = [2**k for k in range(11)]
@@ -292,4 +301,5 @@ def _volatility(series: Series) -> tuple[float, Volatility, Tensor]:
     levels = (2 * chain.log_scales()).exp().to(factors)[:, None] * factors
     log_densities = series.log_densities(Adjustment(0 * levels, 0 * levels, levels, levels))
     loss = float(_forward(chain, series, log_densities).losses.sum())
-    return series.loss - loss - _penalty(chain, series), chain, factors
+    gain = plain.loss - loss + series.bonus - _penalty(chain, series)
+    return gain, chain, functools.partial(_with_volatility, series, factors)

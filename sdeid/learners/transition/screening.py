@@ -50,6 +50,8 @@ class Series:
     places: list[int]  # of the states in the model
     weight: float  # the rows that each stands for
     linear: bool = False  # whether the values hold what each state's own terms explained
+    constant: Tensor | None = None  # the entries of a constant G, if they are measured by that
+    bonus: float = 0.0  # what either change adds to a gain, with the penalties that it spares
 
     @classmethod
     def of(cls, innovations: Innovations, sde: FittedSDE, every_row: bool = False) -> Series:
@@ -146,19 +148,50 @@ class Series:
         misses = self.values - self.leverage * (levels + slopes * self.states)
         return ((1 - misses.square() / factors - factors.log()) * self.present).sum(1).T / 2
 
-    def linearised(self, sde: FittedSDE) -> tuple[Series, int] | None:
-        """With each state's own terms put back into its residuals, and the number of those that are
-        not linear. Two regimes with different resting points can pass for a double well."""
+    def linearised(self, sde: FittedSDE) -> list[Series]:
+        """With each state's own terms put back into its residuals, if any are not linear. Two
+        regimes with different resting points can pass for a double well."""
         count = sum(_curved(f, sde, j) for f, j in self._drifts(sde))
         if not (count := SERIES_TERMS if self._is_series(sde) else count):
-            return None
+            return []
         rest = self._without_own(sde).kramers_moyal(self.points, "drift")
         own = (sde.kramers_moyal(self.points, "drift") - rest)[: len(self.values)]
-        return replace(self, values=self.values + self.leverage * own, linear=True), count
+        values, bonus = self.values + self.leverage * own, count * math.log(self.count) / 2
+        return [replace(self, values=values, linear=True, bonus=bonus)]
+
+    def flattened(self, sde: FittedSDE) -> list[Series]:
+        """Measured by a constant G, if the fit's varies. Loud stretches reach further than quiet
+        ones, so a noise that changes with time passes for one that grows outward."""
+        noises = sde.noise_functions
+        count = sum(
+            int(f.theta[1:].count_nonzero()) if f.symbolic else SERIES_TERMS for f in noises
+        )
+        if not count:
+            return []
+        entries, counted = sde.kramers_moyal(self.points, "noise"), self.present.amax(0) > 0
+        constant = entries[:, counted].mean(1)
+        rows = [j * (j + 3) // 2 for j in range(len(self.values))]
+        roots = (
+            (entries / constant[:, None])[rows].where(self.present > 0, 1).clamp_min(1e-6).sqrt()
+        )
+        bonus = float(roots.log().sum()) + count * math.log(self.count) / 2
+        values, leverage = self.values * roots, self.leverage * roots
+        return [replace(self, values=values, leverage=leverage, constant=constant, bonus=bonus)]
+
+    def simplified(self, sde: FittedSDE) -> FittedSDE:
+        """The SDE, which is made of terms, without those that this series does without."""
+        if self.constant is not None:
+            thetas = (torch.zeros_like(f.theta) for f in sde.noise_functions)
+            pairs = zip(thetas, self.constant, strict=True)
+            theta = torch.cat(
+                [own.index_fill(0, own.new_zeros(min(1, len(own))).long(), c) for own, c in pairs]
+            )
+            return sde.with_theta(theta, "noise")
+        return self._without_own(sde) if self.linear else sde
 
     def adjusted(self, sde: FittedSDE, regimes: Adjustment, regime: int) -> FittedSDE:
-        """The SDE, which is made of terms, with one regime's adjustment."""
-        sde = self._without_own(sde) if self.linear else sde
+        """The same with one regime's adjustment."""
+        sde = self.simplified(sde)
         drifts = list(sde.drift_functions)
         for k, (terms, j) in enumerate(self._drifts(sde)):
             level, slope = float(regimes.levels[regime, k]), float(regimes.slopes[regime, k])
