@@ -16,6 +16,7 @@ PRECISION = 3e-4  # of a predicted change: the integration is not asked to do be
 LONG_STEP = 20  # usual steps; a model is always followed across a shorter gap
 MOST_ROWS = 200_000
 LINEARISED_ROWS = 500
+UNEXPLAINED = 2.0  # the data's variance over that of the linearised model
 
 
 class Marginals(NamedTuple):
@@ -81,8 +82,12 @@ class Marginals(NamedTuple):
         mean[shown:] = mean[shown:].clamp(*box[:, shown:d])
 
         covariance = linear.stationary(float(tracks.steps.sum()) / tracks.starts)
-        # A limit cycle, or hops between wells, spread the states further than the noise does.
-        covariance *= (self.variance / covariance.diagonal()[:shown]).min().clamp_min(1)
+        # A limit cycle, or hops between wells, spread the states further than the noise does. The
+        # linear law then says little, and the hidden states may be anywhere in their box.
+        if (
+            self.variance[:recorded] > UNEXPLAINED * (covariance.diagonal()[:recorded] + noise)
+        ).any():
+            covariance = (widths / 4).square().diag()
         # A state that wanders has no stationary law, and the box then bounds it.
         narrowing = (widths / 3 / covariance.diagonal().sqrt()).nan_to_num(1).clamp_max(1)
         covariance *= narrowing * narrowing[:, None]

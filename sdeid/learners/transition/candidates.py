@@ -52,6 +52,7 @@ class Proposal(NamedTuple):
     specification: Specification
     # What else must change in the model at hand, for the new part to start from.
     start: Callable[[StateSpaceModel], StateSpaceModel] | None = None
+    then: Proposer | None = None  # of the parts that this one uncovers, and is judged with
 
 
 Proposer = Callable[[Fit, Specification], Iterator[Proposal]]

@@ -61,17 +61,23 @@ class Unrecorded:
         room = min(self.most - len(now.hidden), MOST_STATES - dimension)
         if dimension > len(fit.tracks.states) and _is_rough(fit):
             room = 0
+        shown = [pair for pair in (memories(fit) if room > 0 else []) if pair[1].gain > cost]
         found = {
             state: memory
-            for state, memory in (memories(fit)[:room] if room > 0 else [])
-            if memory.gain > cost
-            and memory.persistence > FLEETING
-            and now.hidden.count(state) < MOST_DRIVERS
+            for state, memory in shown[:room]
+            if memory.persistence > FLEETING and now.hidden.count(state) < MOST_DRIVERS
         }
         promise = (1 - LOOSE) * sum(memory.gain - cost for memory in found.values())
-        noise = candidates.measurement_noise(fit, now) if found and self.with_noise else ()
-        if any(promise < CLEARLY * other.promise for other in noise):
-            promise = min(promise, PART)
+        noises = list(candidates.measurement_noise(fit, now)) if shown and self.with_noise else []
+        if noise := max(noises, key=lambda proposal: proposal.promise, default=None):
+            promise = min(promise, PART) if promise < CLEARLY * noise.promise else promise
+            # Noise can mask a slower memory, which a third kind of part would then stand in for.
+            masking = [memory for state, memory in shown if state not in found]
+            if (masked := sum(max(0.0, memory.behind() - cost) for memory in masking)) > cost:
+                both = masked + sum(memory.gain for memory in masking)
+                yield noise._replace(
+                    name=f"{noise.name}, and what it masks", promise=both, then=self
+                )
         noisy = now.observation.get(MeasurementNoise)
         for proposal in simpler:
             poles = [found[x].pole for x in proposal.specification.inertial if x in found]
@@ -235,6 +241,10 @@ def _with_state(sde: FittedSDE, driven: str, start: Start) -> FittedSDE:
     for k, pair in enumerate(torch.tril_indices(len(drift), len(drift)).T.tolist()):
         factor = start.share ** (pair.count(place) / 2)
         entries[k] = replace(entries[k], theta=factor * entries[k].theta)
+        if start.dominant and place in pair:
+            entries[k] = terms(
+                list(entries[k].library), {"1": start.variance * (pair[0] == pair[1])}
+            )
     entries += [*[terms([], {})] * len(old.unknown), terms(["1"], {"1": start.hidden_variance})]
     return replace(assemble(structure, box, tuple(functions), tuple(entries)), latent=sde.latent)
 

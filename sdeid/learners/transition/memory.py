@@ -34,6 +34,8 @@ MOST_ROWS = 40_000
 POLES = (-0.27, 0.1, 0.4, 0.6, 0.75, 0.85, 0.92, 0.96, 0.98, 0.99, 0.996)
 NEGLIGIBLE = 1e-3  # the weight at which a moving average is cut off
 SLOWEST = 0.98  # the largest K / z, which keeps γ above zero
+ROUNDING = 1e-6  # standard errors
+DOMINANT = 0.1  # the gain for each row that goes with about a fifth of the variance
 SIGNIFICANT = 3.0  # standard errors, for a term to be in the start
 
 
@@ -43,7 +45,9 @@ class Start(NamedTuple):
     drift: dict[str, float]  # f, by term
     feedback: dict[str, float]  # a
     rate: float  # γ
-    share: float  # g², over the variance that the state's innovations gained in a unit of time
+    variance: float  # g²
+    share: float  # of the variance that the state's innovations gained in a unit of time
+    dominant: bool  # whether h explains so much that the former G says little of the new one
     hidden_variance: float  # s²
     span: tuple[float, float]  # of h
 
@@ -61,6 +65,7 @@ class History:
     durations: Tensor
     opening: Tensor  # whether a row has none just before it
     step: float
+    beside: float | None = None  # the pole of a memory that is taken as known
 
     @classmethod
     def of(cls, fit: Fit, place: int, library: Terms) -> History:
@@ -76,7 +81,7 @@ class History:
             for k, term in enumerate(library.library)
             if k != own
             and term != "1"
-            and (library.theta[k] or sizes[k] == 1 or (sizes[k] <= 3 and _holds_only(term, name)))
+            and (sizes[k] <= 3 if _is_power(term, name) else library.theta[k] or sizes[k] == 1)
         ]
         terms = ("1", name if own is None else library.library[own], *others)
         features = replace(library, library=terms, theta=points.new_ones(len(terms)))
@@ -127,6 +132,10 @@ class Memory:
     def gain(self) -> float:
         """The log-likelihood that the past adds to the present, beyond what chance would."""
         gram, present, count = self._gram, len(self.history.terms), len(self.history.durations)
+        if self.history.beside is not None:
+            known = Memory(self.history, self.history.beside)._columns[:-2]
+            columns, present = torch.cat([known, self._columns[present:]]), len(known)
+            gram = columns @ columns.T
         left = [
             float(gram[-2, -2] - gram[-2, :k] @ inverse(gram[:k, :k]) @ gram[:k, -2])
             for k in (present, len(gram) - 2)
@@ -142,6 +151,10 @@ class Memory:
         now, past, _ = self._coefficients
         slopes, step = self.history.slopes, self.history.step
         return float(self.pole * (1 + step * now @ slopes) - step**2 * past @ slopes)
+
+    def behind(self) -> float:
+        """What a second memory would gain beside this one."""
+        return replace(self.history, beside=self.pole).strongest().gain
 
     def start(self) -> Start:
         """The regression leaves K open. It is chosen so that h has the fewest terms."""
@@ -159,8 +172,9 @@ class Memory:
             feedback[2:] = 0
         origin, drift[0] = float(drift[0]), 0  # of h, so that f has no constant
         feedback[0] += rate * origin
-        feedback *= feedback.abs() > SIGNIFICANT * errors[1] + 1e-9 * past.abs().max()
-        drift[1] *= abs(drift[1]) > errors[0, 1] / 100
+        feedback[2:] *= feedback[2:].abs() > SIGNIFICANT * errors[1, 2:]
+        for values, error in zip((drift, feedback), errors, strict=True):
+            values[1] *= abs(values[1]) > ROUNDING * error[1]  # K may have been chosen to cancel it
         if not history.free:
             drift[1] = feedback[1] = 0
 
@@ -182,7 +196,9 @@ class Memory:
             _by_term(history.terms, own * drift),
             _by_term(history.terms, own * other * feedback),
             other * rate,
+            own * variance,
             own * variance * float(history.durations.sum() / history.deviations.square().sum()),
+            self.gain > DOMINANT * len(history.durations),
             (own * other) ** 2 * hidden_variance,
             (own * (float(estimates.min()) - doubt), own * (float(estimates.max()) + doubt)),
         )
@@ -256,7 +272,7 @@ class Memory:
         return now[0], past[0], torch.stack([now[1], past[1]])
 
 
-def _holds_only(term: str, name: str) -> bool:
+def _is_power(term: str, name: str) -> bool:
     return set(formulas.NAME.findall(term)) == {name}
 
 

@@ -168,16 +168,19 @@ class Search:
             yield Candidate("lower degree", EXPLOSION - fit.unresolved, lower)
 
         for propose in self.proposers:
-            for proposal in propose(fit, choice.specification):
-                yield Candidate(
-                    proposal.name,
-                    proposal.promise - fit.unresolved,
-                    functools.partial(self._proposed, choice, proposal, True),
-                )
+            yield from self._candidates(choice, propose)
         for name, promise, observation in with_fewer_errors(fit):
             simpler = StateSpaceModel(fit.model.sde, observation)
             yield Candidate(
                 name, promise - fit.unresolved, functools.partial(_restarted, choice, simpler)
+            )
+
+    def _candidates(self, choice: Choice, propose: Proposer) -> Iterator[Candidate[Choice]]:
+        for proposal in propose(choice.fit, choice.specification):
+            yield Candidate(
+                proposal.name,
+                proposal.promise - choice.fit.unresolved,
+                functools.partial(self._proposed, choice, proposal, True),
             )
 
     def _proposed(self, choice: Choice, proposal: Proposal, may_lose: bool = False) -> Choice:
@@ -208,6 +211,8 @@ class Search:
             sde = replace(model.sde, latent=new.latent)
             model = replace(model, sde=sde, observation=new.observation)
             trial = _restarted(trial, model, choice.criterion if may_lose else math.inf)
+        if then := proposal.then:
+            return Selector().select(trial, lambda choice: self._candidates(choice, then))
         if symbolic:
             return trial
         return Selector().select(trial, lambda choice: self._forms(choice, self._flexible))
