@@ -22,6 +22,7 @@ from sdeid.learners.transition.constraints import (
 from sdeid.learners.transition.objective import (
     MANY_WINDOWS,
     MOST_IDLE,
+    PAYING,
     SETBACK,
     Passes,
     QuasiLikelihood,
@@ -141,8 +142,9 @@ class Fit:
 
     @property
     def unresolved(self) -> float:
-        """How far the criterion is in doubt because the solver gave up."""
-        return self.remaining if self.stalled and not self.converged else 0.0
+        """How far the criterion is in doubt because the solver gave up, or has been circling."""
+        doubt = 2 * PAYING * self.point.count if self.spent else 0.0
+        return max(doubt, self.remaining if self.stalled and not self.converged else 0.0)
 
     @property
     def converged(self) -> bool:

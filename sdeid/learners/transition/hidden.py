@@ -68,16 +68,8 @@ class Unrecorded:
             if memory.persistence > FLEETING and now.hidden.count(state) < MOST_DRIVERS
         }
         promise = (1 - LOOSE) * sum(memory.gain - cost for memory in found.values())
-        noises = list(candidates.measurement_noise(fit, now)) if shown and self.with_noise else []
-        if noise := max(noises, key=lambda proposal: proposal.promise, default=None):
-            promise = min(promise, PART) if promise < CLEARLY * noise.promise else promise
-            # Noise can mask a slower memory, which a third kind of part would then stand in for.
-            masking = [memory for state, memory in shown if state not in found]
-            if (masked := sum(max(0.0, memory.behind() - cost) for memory in masking)) > cost:
-                both = masked + sum(memory.gain for memory in masking)
-                yield noise._replace(
-                    name=f"{noise.name}, and what it masks", promise=both, then=self
-                )
+        if self.with_noise and shown:
+            yield from self._behind_noise(fit, now, [memory for _, memory in shown], promise, cost)
         noisy = now.observation.get(MeasurementNoise)
         for proposal in simpler:
             poles = [found[x].pole for x in proposal.specification.inertial if x in found]
@@ -93,6 +85,21 @@ class Unrecorded:
             return None
         strongest = next((state for state, _ in memories(fit)), now.structure.states[0])
         return Proposal("a hidden state", math.inf, _with(now, (strongest,)))
+
+    def _behind_noise(
+        self, fit: Fit, now: Specification, shown: list[Memory], rival: float, cost: float
+    ) -> Iterator[Proposal]:
+        """Measurement noise masks a slower memory, or passes for one. So it is fitted first, and
+        judged together with any state that then shows."""
+        noises = candidates.measurement_noise(fit, now)
+        if not (noise := max(noises, key=lambda proposal: proposal.promise, default=None)):
+            return
+        masked = sum(max(0.0, memory.behind() - cost) for memory in shown)
+        if masked > cost or noise.promise < rival < CLEARLY * noise.promise:
+            promise = masked + sum(memory.gain for memory in shown)
+            yield noise._replace(
+                name=f"{noise.name}, and what it masks", promise=promise, then=self
+            )
 
     def _fewer(self, fit: Fit, now: Specification) -> Iterator[Proposal]:
         """Without a hidden state that nothing moves; or with a velocity in place of one, if the
