@@ -61,17 +61,15 @@ class Unrecorded:
         room = min(self.most - len(now.hidden), MOST_STATES - dimension)
         if dimension > len(fit.tracks.states) and _is_rough(fit):
             room = 0
+        shown = [pair for pair in (memories(fit) if room > 0 else []) if pair[1].gain > cost]
         found = {
             state: memory
-            for state, memory in (memories(fit)[:room] if room > 0 else [])
-            if memory.gain > cost
-            and memory.persistence > FLEETING
-            and now.hidden.count(state) < MOST_DRIVERS
+            for state, memory in shown[:room]
+            if memory.persistence > FLEETING and now.hidden.count(state) < MOST_DRIVERS
         }
         promise = (1 - LOOSE) * sum(memory.gain - cost for memory in found.values())
-        noise = candidates.measurement_noise(fit, now) if found and self.with_noise else ()
-        if any(promise < CLEARLY * other.promise for other in noise):
-            promise = min(promise, PART)
+        if self.with_noise and shown:
+            yield from self._behind_noise(fit, now, [memory for _, memory in shown], promise, cost)
         noisy = now.observation.get(MeasurementNoise)
         for proposal in simpler:
             poles = [found[x].pole for x in proposal.specification.inertial if x in found]
@@ -87,6 +85,21 @@ class Unrecorded:
             return None
         strongest = next((state for state, _ in memories(fit)), now.structure.states[0])
         return Proposal("a hidden state", math.inf, _with(now, (strongest,)))
+
+    def _behind_noise(
+        self, fit: Fit, now: Specification, shown: list[Memory], rival: float, cost: float
+    ) -> Iterator[Proposal]:
+        """Measurement noise masks a slower memory, or passes for one. So it is fitted first, and
+        judged together with any state that then shows."""
+        noises = candidates.measurement_noise(fit, now)
+        if not (noise := max(noises, key=lambda proposal: proposal.promise, default=None)):
+            return
+        masked = sum(max(0.0, memory.behind() - cost) for memory in shown)
+        if masked > cost or noise.promise < rival < CLEARLY * noise.promise:
+            promise = masked + sum(memory.gain for memory in shown)
+            yield noise._replace(
+                name=f"{noise.name}, and what it masks", promise=promise, then=self
+            )
 
     def _fewer(self, fit: Fit, now: Specification) -> Iterator[Proposal]:
         """Without a hidden state that nothing moves; or with a velocity in place of one, if the
@@ -235,6 +248,10 @@ def _with_state(sde: FittedSDE, driven: str, start: Start) -> FittedSDE:
     for k, pair in enumerate(torch.tril_indices(len(drift), len(drift)).T.tolist()):
         factor = start.share ** (pair.count(place) / 2)
         entries[k] = replace(entries[k], theta=factor * entries[k].theta)
+        if start.dominant and place in pair:
+            entries[k] = terms(
+                list(entries[k].library), {"1": start.variance * (pair[0] == pair[1])}
+            )
     entries += [*[terms([], {})] * len(old.unknown), terms(["1"], {"1": start.hidden_variance})]
     return replace(assemble(structure, box, tuple(functions), tuple(entries)), latent=sde.latent)
 
