@@ -10,6 +10,7 @@ from typing import ClassVar, Self, TypeVar
 import torch
 from torch import Tensor
 
+from sdeid.data.sensors import ON_GRID
 from sdeid.sde.parts import Bounds, Part
 
 
@@ -147,8 +148,11 @@ class Rounding(Observation):
     censors = True
 
     def interval(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        half = low.new_tensor(self.grains)[:, None] / 2
-        return low - half, high + half
+        grains = low.new_tensor(self.grains)[:, None]
+        # A sensor's limit may lie between two points of the grid, and then stands for the outer.
+        low = low.where(high.isfinite(), self.recorded(low + (0.5 - ON_GRID) * grains))
+        high = high.where(low.isfinite(), self.recorded(high - (0.5 - ON_GRID) * grains))
+        return low - grains / 2, high + grains / 2
 
     def recorded(self, values: Tensor) -> Tensor:
         grains, offsets = (values.new_tensor(v)[:, None] for v in (self.grains, self.offsets))
@@ -287,7 +291,7 @@ class ObservationModel:
 
     def interval(self, values: Tensor) -> tuple[Tensor, Tensor]:
         low = high = values
-        for part in self.parts:
+        for part in reversed(self.parts):
             low, high = part.interval(low, high)
         return low, high
 

@@ -1,11 +1,14 @@
 """The observation model that the user states, or that the recorded values show without a fit."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from sdeid.data import sensors
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError, is_number
+from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.observation import (
     Clipping,
     MeasurementNoise,
@@ -31,14 +34,29 @@ def stated_observation(
             f"exposure={exposure:g} is longer than the step, {tracks.usual_step:g}. "
             "Give it in the units of the time."
         )
-    parts = [*_errors(tracks, noise), *_rounding(tracks, resolution)]
+    parts, grains = list(_errors(tracks, noise)), _grains(tracks, resolution)
+    if any(grains):
+        parts.append(Rounding(tuple(grains), tuple(tracks.states.nanmedian(1).values.tolist())))
     if clipping in AUTO:
-        lows, highs = zip(
-            *(sensors.limits(tracks, j) for j in range(len(tracks.states))), strict=True
-        )
+        limits = (sensors.limits(tracks, j, grain) for j, grain in enumerate(grains))
+        lows, highs = zip(*limits, strict=True)
         if any(limit is not None for limit in lows + highs):
             parts.append(Clipping(lows, highs))
     return ObservationModel((*parts, MotionBlur(exposure)) if exposure else tuple(parts))
+
+
+def start_within_grains(model: StateSpaceModel, tracks: Tracks) -> StateSpaceModel:
+    """With the initial G lowered, where steps are shorter than the grain. The changes' mean square
+    is then the grain times a step's mean length, and far more than a step's variance."""
+    rounding, noise = model.observation.get(Rounding), model.sde.noise_functions
+    if not (rounding and noise) or model.sde.structure.known:
+        return model
+    sizes, functions = tracks.changes().square().nanmean(1).tolist(), list(noise)
+    for j, (size, grain) in enumerate(zip(sizes, rounding.grains, strict=True)):
+        if (share := math.pi / 2 * size) < grain**2:
+            own = functions[j * (j + 3) // 2]
+            functions[j * (j + 3) // 2] = replace(own, theta=own.theta * share / grain**2)
+    return replace(model, sde=model.sde.with_functions(functions, "noise"))
 
 
 def _errors(tracks: Tracks, stated: Any) -> Iterator[Observation]:
@@ -64,13 +82,10 @@ def _errors(tracks: Tracks, stated: Any) -> Iterator[Observation]:
             yield MeasurementNoise(tuple(variances.tolist()), tuple(range(len(variances))))
 
 
-def _rounding(tracks: Tracks, resolution: Any) -> Iterator[Observation]:
+def _grains(tracks: Tracks, resolution: Any) -> list[float]:
     if resolution in AUTO:
-        grains = [sensors.grain(tracks, j) for j in range(len(tracks.states))]
-    else:
-        grains = _for_each_state(tracks, "resolution", resolution or 0, "the grain of the values")
-    if any(grains):
-        yield Rounding(tuple(grains), tuple(tracks.states.nanmedian(1).values.tolist()))
+        return [sensors.grain(tracks, j) for j in range(len(tracks.states))]
+    return _for_each_state(tracks, "resolution", resolution or 0, "the grain of the values")
 
 
 def _for_each_state(tracks: Tracks, key: str, stated: Any, meaning: str) -> list[float]:
