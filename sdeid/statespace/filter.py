@@ -23,10 +23,11 @@ from sdeid.sde.matrices import (
     stiffness,
 )
 from sdeid.statespace.boundaries import Confined, confined
-from sdeid.statespace.censoring import PseudoObservation, pseudo_observation
+from sdeid.statespace.censoring import PseudoObservation, Shape, pseudo_observation
 from sdeid.statespace.discretisation import FASTEST, Discretisation, weight_factor
 from sdeid.statespace.marginals import Marginals
 from sdeid.statespace.model import StateSpaceModel
+from sdeid.statespace.observation import Rounding
 from sdeid.statespace.propagation import Carried, Propagator, standardised_cumulants
 from sdeid.statespace.windows import Windows
 
@@ -64,6 +65,7 @@ class Step:
     innovation_covariance: Tensor  # S
     least: Tensor  # (recorded, n): the deviation below which an innovation is rounding error
     censored: PseudoObservation | None  # where rows give only intervals
+    shape: Shape | None  # of the states within those, where they were rounded
     confined: Confined | None  # where the model has walls or exits
 
     @property
@@ -224,11 +226,12 @@ class Filter:
 
     def steps(self, windows: Windows) -> Iterator[Step]:
         start, legs = self.first(windows.begin), self.legs(windows)
+        shape = self._first_shape(windows.begin)
         for leg in legs:
-            step = self.step(leg, start)
+            step = self.step(leg, start, shape)
             yield step
             if leg is not legs[-1]:
-                start = self.within_reach(step.updated())
+                start, shape = self.within_reach(step.updated()), step.shape
 
     def legs(self, windows: Windows) -> list[Leg]:
         (rows, inside, scored), observation = windows.rows(), self.model.observation
@@ -243,7 +246,7 @@ class Filter:
             for k in range(1, len(rows))
         ]
 
-    def step(self, leg: Leg, start: tuple[Tensor, Tensor]) -> Step:
+    def step(self, leg: Leg, start: tuple[Tensor, Tensor], shape: Shape | None = None) -> Step:
         """From the states' mean and covariance at the interval's beginning."""
         duration = self.tracks.times[leg.rows] - self.tracks.times[leg.earlier]
         followed = duration <= max(self.discretisation.horizon, self.marginals.long_step)
@@ -252,7 +255,11 @@ class Filter:
             start, leg.inputs, duration, exposure, len(self.tracks.states)
         )
         followed &= ~self._propagator.strayed(end)
-        return self.observed(leg, start, self._repaired(end, followed), duration, followed)
+        end = self._repaired(end, followed)
+        if shape:
+            rates = diagonal(end.integrated_jacobian)[: len(self.tracks.states)]
+            shape = shape.scaled(rates.clamp_max(FASTEST).exp() * followed)
+        return self.observed(leg, start, end, duration, followed, shape=shape)
 
     def within_reach(self, moments: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         return self._propagator.within_reach(moments[0]), moments[1]
@@ -265,6 +272,7 @@ class Filter:
         duration: Tensor,
         followed: Tensor,
         errors: Tensor | None = None,
+        shape: Shape | None = None,
     ) -> Step:
         """The row set against its prediction. `errors` are further variances, (recorded, n)."""
         rows, inside = leg.rows, leg.inside
@@ -288,13 +296,19 @@ class Filter:
             variance = diagonal(spread).maximum(least.square())
             chance = self._chances[:, rows]
             exact: tuple[Any, ...] = innovation, 0, 0, math.nan
-            pseudo = zip(pseudo_observation(low, high, variance, chance), exact, strict=True)
-            censored = PseudoObservation(*(a.where(high > low, b) for a, b in pseudo))
+            pseudo, shape = pseudo_observation(low, high, variance, chance, shape)
+            pairs = zip(pseudo, exact, strict=True)
+            censored = PseudoObservation(*(a.where(high > low, b) for a, b in pairs))
+            # A state has the shape of its row, less the share that is measurement noise.
+            own = diagonal(end.covariance)[part] / variance * (high > low) * seen
+            shape = shape and shape.scaled(own)
             innovation, spread = censored.innovation, spread + one * censored.variance
         if self.recursive:
             innovation = innovation.where(seen > 0, 0)
             spread = spread * outer(seen[:, None]) + one * (1 - seen)
-        return Step(*interval, *start, end, seen, innovation, spread, least, censored, bounded)
+        return Step(
+            *interval, *start, end, seen, innovation, spread, least, censored, shape, bounded
+        )
 
     def _stated(self, rows: Tensor) -> Tensor | None:
         return None if self.tracks.errors is None else self.tracks.errors[:, rows]
@@ -315,6 +329,13 @@ class Filter:
         mean[seen] += gain * (values - mean[seen]).nan_to_num()
         variance[seen] *= 1 - gain
         return mean, identity(d, values) * variance
+
+    def _first_shape(self, rows: Tensor) -> Shape | None:
+        observation = self.model.observation
+        if not observation.get(Rounding) or observation.exposure:
+            return None
+        low, high = observation.interval(self.tracks.states[:, rows])
+        return Shape.even(high - low)
 
     def _inputs(self, rows: Tensor) -> Tensor:
         return self.tracks.points(rows, self.model.sde.structure.timed)[len(self.tracks.states) :]

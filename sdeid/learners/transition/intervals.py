@@ -27,7 +27,7 @@ def covariance(fit: Fit) -> Tensor:
     more, precision = whole.count / some.count, fit.prior.precision[fit.model.kept()].diag()
     directions = model.directions(model.chosen())
     slope = directions.T @ information @ directions
-    curved = discretisation.rate > FINE or boundaries_of(model)
+    curved = discretisation.rate > FINE or boundaries_of(model) or model.observation.censors
     if curved and 0 < len(slope) <= MOST_SLOPES and not model.mixing_parts:
         slope = _true_slope(fit, model, directions, slope)
     bread = inverse(more * slope + directions.T @ precision @ directions)

@@ -23,6 +23,7 @@ from sdeid.learners.transition.fit import Fit, Fitter
 from sdeid.learners.transition.initial import data_box, initial_guess
 from sdeid.learners.transition.penalty import PART_LEVEL
 from sdeid.learners.transition.regimes import joined, with_chain_of
+from sdeid.learners.transition.stated import start_within_grains
 from sdeid.learners.transition.terms import settled
 from sdeid.learners.transition.warm_start import WarmStart
 from sdeid.models.fitted import FittedSDE, Part
@@ -122,6 +123,7 @@ class Search:
         box, fields = data_box(self.fitter.tracks, structure), structure.plain
         sparse = self.training.families[0] if self._pilot_will_do else Sparse()
         model = initial_guess(self._sample, fields, box, sparse, specification.observation)
+        model = start_within_grains(model, self._sample)
         if latent := specification.latent:
             model = replace(model, sde=replace(model.sde, latent=latent))
         coarse = Discretisation(rotation=float(specification.order == 2))
