@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from sdeid.learners.omitted import OmittedTerms
 from sdeid.optim.selector import Trial
 from sdeid.statespace.observation import ObservationModel
+from sdeid.statespace.present import FilterSettings
 
 
 @dataclass(frozen=True)
@@ -23,3 +25,5 @@ class Estimate:
     criterion: float | None = None  # the penalised negative log-likelihood
     trials: tuple[Trial, ...] = ()  # of the model's parts and forms
     term_trials: tuple[Trial, ...] = ()  # of the chosen model's terms
+    omitted: OmittedTerms | None = None
+    filter: FilterSettings | None = None

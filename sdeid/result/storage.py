@@ -18,6 +18,7 @@ from sdeid.analysis.stable_states import StableState
 from sdeid.analysis.verdict import Verdict
 from sdeid.errors import SdeidError
 from sdeid.learners.estimate import Estimate
+from sdeid.learners.omitted import OmittedTerms
 from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.forced import ForcedModel
@@ -40,6 +41,7 @@ from sdeid.sde.latent import Jumps, Latent
 from sdeid.sde.structure import Structure
 from sdeid.sde.walls import Wall
 from sdeid.serialising import describe, rebuild
+from sdeid.statespace.discretisation import Discretisation
 from sdeid.statespace.observation import (
     Clipping,
     EdgeBlur,
@@ -53,6 +55,7 @@ from sdeid.statespace.observation import (
     VaryingNoise,
 )
 from sdeid.statespace.outliers import Outliers
+from sdeid.statespace.present import FilterSettings
 
 FORMAT_VERSION = 4  # earlier ones lack fields that have defaults; 1 and 2 hold a bare model
 MODEL_FILE = "model.safetensors"
@@ -75,6 +78,9 @@ KINDS: dict[str, type] = {
     "result": Result,
     "reading": Reading,
     "estimate": Estimate,
+    "omitted_terms": OmittedTerms,
+    "filter_settings": FilterSettings,
+    "discretisation": Discretisation,
     "trial": Trial,
     "observation": ObservationModel,
     "measurement_noise": MeasurementNoise,

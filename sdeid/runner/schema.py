@@ -58,7 +58,7 @@ class Config:
     forces: bool
     potential: bool
     noises: int | None
-    order: int | None
+    order: Any
     exposure: float | None
     measurement_noise: Any
     resolution: Any
@@ -76,8 +76,15 @@ class Config:
     filled: Any
     shared_motion: Any
     conserved: Any
+    horizon: Any
+    paths: int
     domain: dict[str, Any] | None
     starts: str | None
+    quantities: Any
+    source: str | None
+    target: str | None
+    before: Any
+    at: dict[str, Any] | None
     system: dict[str, Any]
     sampler: dict[str, Any]
     design: dict[str, Any]

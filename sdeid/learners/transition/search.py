@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError
 from sdeid.learners.base import Training
+from sdeid.learners.transition import hidden
 from sdeid.learners.transition.candidates import (
     Proposal,
     Proposer,
@@ -24,7 +26,7 @@ from sdeid.learners.transition.initial import data_box, initial_guess
 from sdeid.learners.transition.penalty import PART_LEVEL
 from sdeid.learners.transition.regimes import joined, with_chain_of
 from sdeid.learners.transition.stated import start_within_grains
-from sdeid.learners.transition.terms import settled
+from sdeid.learners.transition.terms import refinements, settled
 from sdeid.learners.transition.warm_start import WarmStart
 from sdeid.models.fitted import FittedSDE, Part
 from sdeid.models.formula import Formulas
@@ -41,6 +43,7 @@ from sdeid.statespace.observation import FieldOfView, ModelError
 
 SAMPLE_ROWS = 30_000  # on which the choices are first made
 EXPLOSION = 25.0  # the log of the prior odds against a model that explodes where the data did not
+TRIAL_ROUNDS = 3
 HOPELESS = 0.2  # the share of the predictions that may run off
 
 
@@ -76,6 +79,7 @@ class Search:
     training: Training  # its second family, if any, steps in where no short formula fits
     proposers: list[Proposer]
     demands: list[Proposer]  # of the parts that the user asked for, whatever they gain
+    unrecorded: hidden.Unrecorded
     selector: Selector = field(default_factory=Selector)
 
     def run(self) -> Choice:
@@ -89,6 +93,8 @@ class Search:
             proposals = demand(choice.fit, choice.specification)
             choice = self._proposed(choice, max(proposals, key=lambda p: p.promise))
         choice = self.selector.select(choice, self._parts)
+        while more := self.unrecorded.required(choice.fit, choice.specification):
+            choice = self.selector.select(self._proposed(choice, more), self._parts)
         if self._pilot_will_do:
             return self._on_all_rows(choice)
         final = self._requested(choice)
@@ -118,8 +124,9 @@ class Search:
         return isinstance(first, Sparse) and self.given.structure == self.given.structure.plain
 
     def _pilot(self, specification: Specification, tracks: Tracks) -> Choice:
-        structure = specification.structure
-        structure = structure.with_velocities() if specification.order == 2 else structure
+        if specification.hidden:
+            return _extended(self._pilot(replace(specification, hidden=()), tracks), specification)
+        structure = specification.structure.with_velocities(specification.inertial)
         box, fields = data_box(self.fitter.tracks, structure), structure.plain
         sparse = self.training.families[0] if self._pilot_will_do else Sparse()
         model = initial_guess(self._sample, fields, box, sparse, specification.observation)
@@ -167,7 +174,7 @@ class Search:
                 yield Candidate(
                     proposal.name,
                     proposal.promise - fit.unresolved,
-                    functools.partial(self._proposed, choice, proposal),
+                    functools.partial(self._proposed, choice, proposal, True),
                 )
         for name, promise, observation in with_fewer_errors(fit):
             simpler = StateSpaceModel(fit.model.sde, observation)
@@ -175,11 +182,13 @@ class Search:
                 name, promise - fit.unresolved, functools.partial(_restarted, choice, simpler)
             )
 
-    def _proposed(self, choice: Choice, proposal: Proposal) -> Choice:
+    def _proposed(self, choice: Choice, proposal: Proposal, may_lose: bool = False) -> Choice:
         """A part of the observation or of the latent model starts from the fit in hand. Any other
         needs a new pilot fit, which takes over the hidden chain only once it has its terms."""
         new, old = proposal.specification, choice.fit.model.sde
         symbolic = all(f.symbolic for f in old.functions())
+        if symbolic and old.offsets is None and hidden.extends(new, choice.specification):
+            return _extended(choice, new)
         parts: dict[str, Any] = {
             "observation": choice.given.observation,
             "latent": choice.given.latent,
@@ -199,7 +208,8 @@ class Search:
         if model is choice.fit.model or new.latent.chain:
             model = proposal.start(model) if proposal.start else model
             sde = replace(model.sde, latent=new.latent)
-            trial = _restarted(trial, replace(model, sde=sde, observation=new.observation))
+            model = replace(model, sde=sde, observation=new.observation)
+            trial = _restarted(trial, model, choice.criterion if may_lose else math.inf)
         if symbolic:
             return trial
         return Selector().select(trial, lambda choice: self._forms(choice, self._flexible))
@@ -211,7 +221,7 @@ class Search:
     def _forms(self, choice: Choice, flexible: Any) -> Iterator[Candidate[Choice]]:
         """The flexible family, for a drift or a G that no short formula seems to fit."""
         fit, sde = choice.fit, choice.fit.model.pruned().sde
-        if not flexible or fit.point.strayed > HOPELESS:
+        if not flexible or sde.structure.hidden or fit.point.strayed > HOPELESS:
             return
         parts: tuple[Part, ...] = ("drift", "noise")
         for part, test in zip(parts, fit.residuals.lack_of_fit(), strict=True):
@@ -260,8 +270,21 @@ def _settled(fit: Fit, specification: Specification, earlier: tuple[Trial, ...] 
     return Choice(settled(fit, selector), specification, tuple(selector.trials))
 
 
-def _restarted(choice: Choice, model: StateSpaceModel) -> Choice:
-    return _settled(choice.fit.restarted(model).solved(), choice.given, choice.trials)
+def _restarted(choice: Choice, model: StateSpaceModel, rival: float = math.inf) -> Choice:
+    """A mixture's passes are slow, so it is given up once it cannot reach the `rival` criterion."""
+    fit = choice.fit.restarted(model)
+    for _ in range(TRIAL_ROUNDS if model.mixing_parts and rival < math.inf else 0):
+        before, fit = fit.criterion, fit.solved(1)
+        if fit.criterion < rival:
+            break
+        other_terms = max((candidate.promise for candidate in refinements(fit)), default=0)
+        if fit.criterion - max(before - fit.criterion, 2 * fit.remaining) - other_terms > rival:
+            return Choice(fit, choice.given)
+    return _settled(fit.solved(), choice.given, choice.trials)
+
+
+def _extended(choice: Choice, specification: Specification) -> Choice:
+    return _settled(hidden.extended(choice.fit, specification), specification)
 
 
 def _moved(choice: Choice, tracks: Tracks) -> Choice:
