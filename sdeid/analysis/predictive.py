@@ -10,6 +10,8 @@ from sdeid.analysis.residuals import ResidualDiagnostics
 from sdeid.data.tracks import Tracks
 from sdeid.sde.boxes import contains
 from sdeid.sde.simulation import Simulator, wiener
+from sdeid.statespace.measuring import measured
+from sdeid.statespace.observation import FieldOfView
 
 PATHS = 300
 MOST_STEPS = 1000
@@ -24,6 +26,25 @@ class PredictiveSimulation(NamedTuple):
     lost: float  # the share of such paths
 
 
+def longest_step(diagnostics: ResidualDiagnostics, noise_share: float) -> float:
+    """It resolves the flow, any forcing and any switching. Its noise adds at most this share of
+    the data's variance."""
+    model, innovations, flow = (
+        diagnostics.model,
+        diagnostics.innovations,
+        diagnostics.discretisation,
+    )
+    rates = [
+        flow.rate / diagnostics.tracks.usual_step,
+        *(math.tau / p for p in model.structure.forcing),
+    ]
+    rates += [model.latent.chain.pace] if model.latent.chain else []
+    reach = innovations.variances.sum(1) / innovations.duration.sum()
+    limit = float((noise_share * diagnostics.visited[model.structure.unknown].var(1) / reach).min())
+    step = RESOLUTION / max(*rates, 1e-9 / diagnostics.tracks.usual_step)
+    return min(step, limit if model.structure.walls else max(step / 10, limit))
+
+
 def simulate_like(
     diagnostics: ResidualDiagnostics, seed: int, rows: int | None = None
 ) -> PredictiveSimulation:
@@ -31,11 +52,7 @@ def simulate_like(
     within a budget, at a multiple of their usual step."""
     model, tracks, innovations = diagnostics.model, diagnostics.tracks, diagnostics.innovations
     generator, usual = torch.Generator().manual_seed(seed), tracks.usual_step
-    step = RESOLUTION * usual / max(diagnostics.discretisation.rate, 1e-9)
-    # Nor may the noise carry a path far in one step.
-    reach = innovations.variances.sum(1) / innovations.duration.sum()
-    limit = float((NOISE_STEP * diagnostics.visited[model.structure.unknown].var(1) / reach).min())
-    step = min(step, max(step / 10, limit))
+    step = longest_step(diagnostics, NOISE_STEP)
     counted = innovations.counted.nonzero()[:, 0]
     if rows:
         gaps = tracks.steps[torch.randint(len(tracks.steps), (rows,), generator=generator)]
@@ -63,19 +80,16 @@ def simulate_like(
     near = contains(model.box[:, :d], model.structure.wrapped(states).flatten(1), slack=3)
     near = near.view(len(times), PATHS).cumprod(0).bool()
     states = states.where(near, math.nan)
-    errors = torch.randn(recorded, *near.shape, generator=generator, dtype=states.dtype)
-    observation, true, stated = (
-        diagnostics.state_space.observation,
-        states[:recorded].mT.flatten(1),
-        None,
-    )
-    if tracks.errors is not None:
-        stated = tracks.errors[
-            :, torch.randint(len(tracks.times), true.shape[1:], generator=generator)
-        ]
-    seen = observation.recorded(
-        true + errors.mT.flatten(1) * observation.variance(true, stated).sqrt()
-    )
+    observation, lost = diagnostics.state_space.observation, ~near[-1]
+    if view := observation.get(FieldOfView):
+        shown = view.shows(states[:recorded].flatten(1)).view_as(near)
+        shown[0] = True
+        near, lost = shown.cumprod(0).bool(), torch.zeros_like(lost)
+        states = states.where(near, math.nan)
+    true, stated = states[:recorded].mT.flatten(1), tracks.errors
+    if stated is not None:
+        stated = stated[:, torch.randint(len(tracks.times), true.shape[1:], generator=generator)]
+    seen = measured(observation, true, generator, stated)
     kept = near.T.flatten()
     begins = starts[-1] if model.structure.timed else times.new_zeros(PATHS)
     simulation = Tracks(
@@ -85,7 +99,7 @@ def simulate_like(
         (torch.arange(len(times)) == 0).repeat(PATHS)[kept],
         errors=None if stated is None else stated[:, kept],
     )
-    return PredictiveSimulation(simulation, states, 1 - float(near[-1].double().mean()))
+    return PredictiveSimulation(simulation, states, float(lost.double().mean()))
 
 
 def autocorrelation(tracks: Tracks, values: Tensor, lags: Tensor) -> Tensor:
