@@ -3,10 +3,14 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy.signal import lfilter
 
 import sdeid
+from sdeid.data.reading import read
 from sdeid.errors import SdeidError
+from sdeid.learners.transition.stated import stated_observation
+from sdeid.statespace.censoring import Shape, pseudo_observation
 
 STEP = 0.1
 
@@ -28,6 +32,32 @@ def test_rounding_is_taken_out_of_g():
     sde = sdeid.fit(np.round(2 * x) / 2, STEP)
     assert sde.summary["resolution"] == pytest.approx([0.5])
     assert rate_and_variance(sde) == pytest.approx(rate_and_variance(sdeid.fit(x, STEP)), rel=0.06)
+
+
+def test_a_state_that_is_spread_over_its_grain_leaves_it_at_the_exact_rate():
+    # Half the mean length of a step crosses each edge. A normal density would give a third more.
+    step, one = 0.1, torch.ones(1, 1, dtype=torch.float64)
+    variance = one * (1 / 12 + step**2)
+    row, shape = pseudo_observation(one / 2, 1.5 * one, variance, one / 2, Shape.even(one))
+    spread = variance + row.variance
+    loss = row.loss + (spread.log() + row.innovation.square() / spread) / 2
+    assert float((-loss).exp()) == pytest.approx(step / np.sqrt(2 * np.pi), rel=0.01)
+    # It then lies against the edge by which it came in.
+    assert float(row.innovation * variance / spread) == pytest.approx(
+        0.5 + step * np.sqrt(np.pi / 8), abs=1e-3
+    )
+    assert float(shape.variance()) == pytest.approx(step**2 * (2 / 3 - np.pi / 8), rel=0.1)
+
+
+@pytest.mark.parametrize("clipped_first", [True, False])
+def test_clipping_is_found_on_a_coarse_grid(clipped_first):
+    x = relaxing(8000)
+    rows = (
+        np.round(4 * x.clip(max=0.7)) / 4 if clipped_first else (np.round(4 * x) / 4).clip(max=0.7)
+    )
+    observation = stated_observation(read(rows, STEP).tracks, None, None, None, None)
+    low, high = observation.interval(torch.tensor([[rows.max(), 0.5]]))
+    assert (low.tolist(), high.tolist()) == ([[0.625, 0.375]], [[np.inf, 0.625]])
 
 
 @pytest.mark.filterwarnings("ignore::sdeid.errors.FitWarning")  # it does move in jumps

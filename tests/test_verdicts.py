@@ -6,11 +6,13 @@ import scipy.signal
 from helpers import system
 
 import sdeid
+from sdeid.analysis.replicates import Replicates
 from sdeid.analysis.residuals import ResidualDiagnostics
 from sdeid.analysis.verdict import Checks
 from sdeid.data.reading import read
 
 PLAIN = {"order": 1, "exposure": 0, "measurement_noise": 0, "period": False, "trend": False}
+PLAIN |= {"hidden": 0, "regimes": 0, "jumps": False, "outliers": False, "volatility": False}
 LINEAR = PLAIN | {"drift": "-k*x", "diffusion": "s"}
 ROWS = 20_000
 
@@ -87,3 +89,56 @@ def test_a_fit_that_stopped_short_is_unsettled():
     x = autoregression(normal()[:2000])
     diagnostics = ResidualDiagnostics.of(sdeid.fit(x, 0.1).state_space, read(x, 0.1).tracks)
     assert Checks.of(diagnostics, converged=False, seed=0).verdict().problems == ("unsettled",)
+
+
+RARE = 10 * normal(1) * (np.random.default_rng(2).random(ROWS) < 0.005)
+SPELLS = np.exp(0.07 * autoregression(normal(3), 0.99))
+BY_TRACK = np.tile([1.0, 3.0], 10).repeat(ROWS // 20)
+
+
+@pytest.mark.parametrize(
+    ("rows", "remedy"),
+    [
+        (autoregression(normal() + RARE), "jumps=true"),
+        (autoregression(normal() * SPELLS), "volatility=true"),
+        (autoregression(autoregression(normal(), 0.5)), "hidden=1"),
+        (list(autoregression(normal() * BY_TRACK).reshape(20, -1)), "'vary=[k,s]'"),
+    ],
+)
+def test_a_failed_verdict_leads_with_what_to_try(rows, remedy):
+    summary = sdeid.fit(rows, 0.1, **LINEAR | {"vary": False}).summary
+    assert summary["remedy"].startswith(remedy)
+    lead = f"The model does not fit. The likeliest cause is {summary['cause']}. Try {remedy}"
+    assert summary["verdict"].startswith(lead)
+
+
+def test_a_missing_negative_lobe_shows_only_in_a_simulation():
+    # The velocity of a damped oscillator, at steps so short that its residuals look white.
+    rows = [scipy.signal.lfilter([1, -1], [1, -1.99, 0.9901], normal(k)) for k in range(8)]
+    summary = sdeid.fit(rows, 0.1, **LINEAR).summary
+    assert (summary["problems"], summary["remedy"]) == (["autocorrelation"], "hidden=1")
+
+
+def replicates(rows, drift):
+    model = sdeid.fit(rows, 0.1, **PLAIN, drift=drift, diffusion="s", walls=False)
+    return Replicates.of(ResidualDiagnostics.of(model.state_space, read(rows, 0.1).tracks), 0)
+
+
+def test_replicates_show_a_wrong_density_and_paths_that_leave_the_range():
+    # Twice the true rate makes the density too narrow.
+    rows = autoregression(normal())
+    lower = replicates(rows, "-2.1*x").densities()[1]
+    assert lower.recorded == pytest.approx(0.15, abs=0.01)
+    assert lower.simulated < 0.11
+    assert lower.z > 5
+    assert replicates(rows, "-1.05*x").excursions().count < 1
+    assert replicates(rows, "0").excursions().count > 10
+
+
+def test_right_models_of_walks_and_transients_agree_with_their_replicates():
+    decays = autoregression(normal()[:3000].reshape(100, 30)) + 20 * 0.9 ** np.arange(30)
+    walks = normal().reshape(-1, 8).cumsum(1)
+    for rows, drift in ((normal().cumsum(), "0"), (list(walks), "0"), (list(decays), "-k*x")):
+        found = replicates(rows, drift)
+        assert max(abs(d.z) for d in found.densities() + found.correlations()) < 4
+        assert found.excursions().count < 1

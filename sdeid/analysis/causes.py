@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sdeid.analysis.residuals import ResidualDiagnostics
-from sdeid.chance import chi_squared_tail
+from sdeid.chance import chi_squared_tail, critical_gain
 from sdeid.models.formula import Formula
 from sdeid.sde.chains import Volatility
 from sdeid.statespace.innovations import Innovations
@@ -39,7 +39,11 @@ def of_memory(diagnostics: ResidualDiagnostics, correlations: Tensor) -> Cause:
     model = diagnostics.state_space
     first, later = correlations[:, 0].min(), correlations[:, 1:].abs().max()
     if -first > later and not model.observation.get(MeasurementNoise):
-        return Cause("measurement noise", "leaving out measurement_noise, or stating its size")
+        # Errors make successive changes correlate negatively, by their own variance.
+        changes = diagnostics.tracks.changes()
+        sizes = (-(changes[:, 1:] * changes[:, :-1]).nanmean(1)).clamp_min(0).sqrt()
+        listed = ",".join(f"{size:.2g}" for size in sizes.tolist())
+        return Cause("measurement noise", f"'measurement_noise=[{listed}]'")
     if _tracks_differ(diagnostics.innovations, diagnostics.innovations.whitened):
         return _individuals(diagnostics)
     return hidden_state(diagnostics)
@@ -54,12 +58,9 @@ def hidden_state(diagnostics: ResidualDiagnostics) -> Cause:
 def of_tails(diagnostics: ResidualDiagnostics, far: float) -> Cause:
     """Of residuals beyond `far`. They come in spells, or are taken back at once, or neither."""
     innovations, model = diagnostics.innovations, diagnostics.state_space
-    sizes = _sizes(innovations)
-    if _tracks_differ(innovations, sizes):
+    if _tracks_differ(innovations, _sizes(innovations)):
         return _individuals(diagnostics)
-    # Two rows on, since an outlier makes a pair of large residuals.
-    spells = sum(sizes.roll(lag, 1) for lag in range(2, 2 + SPELL)) * sizes
-    if spells.sum() > -torch.special.ndtri(torch.tensor(LEVEL)) * spells.norm():
+    if gain_of_spells(innovations) > critical_gain(LEVEL):
         return of_changing_noise(diagnostics)
     whitened = innovations.whitened.clamp(-2 * far, 2 * far)
     large = whitened.where(whitened.abs() > far, 0)
@@ -71,12 +72,20 @@ def of_tails(diagnostics: ResidualDiagnostics, far: float) -> Cause:
     return of_changing_noise(diagnostics) if model.sde.jumps else Cause("jumps", "jumps=true")
 
 
+def gain_of_spells(innovations: Innovations) -> float:
+    """In log-likelihood, if a residual's size were to follow that of the earlier ones. The row just
+    before is left out, since an outlier makes a pair of large residuals."""
+    sizes = _sizes(innovations)
+    scores = sum(sizes.roll(lag, 1) for lag in range(2, 2 + SPELL)) * sizes
+    return float(scores.sum().clamp_min(0).square() / (2 * scores.square().sum() + 1e-300))
+
+
 def of_changing_noise(diagnostics: ResidualDiagnostics) -> Cause:
     chain = diagnostics.model.latent.chain
     if _tracks_differ(diagnostics.innovations, _sizes(diagnostics.innovations)):
         return _individuals(diagnostics)
     if not chain:
-        return Cause("a noise whose strength changes", "volatility=true")
+        return Cause("a noise whose strength changes", "volatility=true, or else regimes=2")
     return another_regime(diagnostics)
 
 

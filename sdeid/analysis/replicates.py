@@ -19,6 +19,7 @@ from sdeid.analysis.residuals import ResidualDiagnostics
 from sdeid.sde.latent import drawn
 from sdeid.sde.latent_paths import LatentPaths
 from sdeid.sde.simulation import Simulator, diverged, seeded, wiener
+from sdeid.statespace.boundaries import noise_along
 from sdeid.statespace.measuring import measured
 from sdeid.statespace.observation import FieldOfView
 
@@ -29,6 +30,7 @@ MOST_STATES = 4  # that are compared
 NOISE_STEP = 0.15  # the variance that a step adds, over the data's
 SHARES = (0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95)  # of the data, at which densities are compared
 LAGS = (1, 2, 3, 4, 6, 8, 11, 16, 22, 32)
+VANISHING = 20.0  # G has died out where it is so many times below its mean
 MARGIN = 0.25  # of the data's range, by which a path may leave it
 
 
@@ -56,6 +58,7 @@ class Replicates:
     recorded: Tensor  # (states, times, stretches, 1): NaN where there is no row
     simulated: Tensor  # (states, times, stretches, replicates): NaN once a path has ended
     limits: Tensor  # (2, states): of all the data; infinite for an angle
+    overshoot: float  # the share of the simulated values that the integrator misplaced
 
     @classmethod
     def of(cls, diagnostics: ResidualDiagnostics, seed: int) -> Replicates:
@@ -80,7 +83,9 @@ class Replicates:
         angles = [structure.states[j] in structure.angles for j in states]
         limits[:, angles] = limits.new_tensor([[-math.inf], [math.inf]])
         shortest = 2 * model.observation.exposure
-        return cls(states, gap, shortest, data, values.where(data.isfinite(), math.nan), limits)
+        overshoot = max(_overshoot(diagnostics, j, true[j]) for j in states)
+        values = values.where(data.isfinite(), math.nan)
+        return cls(states, gap, shortest, data, values, limits, overshoot)
 
     def densities(self) -> list[Difference]:
         """In the shares of the values that lie below each of some levels."""
@@ -136,6 +141,18 @@ def _compared(recorded: Tensor, simulated: Tensor) -> tuple[float, float, float]
     both = (recorded + expected).isfinite()
     means = float(recorded[both].mean()), float(expected[both].mean())
     return *means, float(differences.sum() / (error + 1e-30))
+
+
+def _overshoot(diagnostics: ResidualDiagnostics, state: int, paths: Tensor) -> float:
+    """Where G dies out at an end of the range, as a square root's does, no affordable step keeps a
+    path from passing that end. Their share shows how far the simulation is to be trusted."""
+    points = diagnostics.visited
+    points = points[:, :: 1 + points.shape[1] // 100]
+    ends = torch.stack(diagnostics.visited[state].aminmax())
+    shifts = torch.cat([ends[:, None] - points[state], torch.zeros_like(points[:1])])
+    *at_ends, usual = noise_along(diagnostics.model, points, state, shifts).mean(1)
+    beyond = zip(at_ends, (paths < ends[0], paths > ends[1]), strict=True)
+    return sum(float(out.double().mean()) for noise, out in beyond if noise < usual / VANISHING)
 
 
 def _grid(diagnostics: ResidualDiagnostics) -> tuple[float, float, int]:

@@ -287,11 +287,15 @@ def _form(diagnostics: ResidualDiagnostics) -> Finding | None:
                 "each row's error in columns.error, or the logarithm if the errors are relative",
             ),
         )
-    names = zip(("the drift", "G"), residuals.lack_of_fit(), strict=True)
+    drift, noise = residuals.lack_of_fit()
+    names = ("the drift", drift), ("G", noise)
     if not (parts := " and of ".join(name for name, test in names if test.chance < ALARM / 6)):
         return None
     variables = "state or the time" if model.structure.timed else "state"
     evidence = f"The residuals depend on the {variables}, so the form of {parts} is not right."
+    # In a noisy spell the state goes far out, so that G seems to depend on it.
+    if causes.gain_of_spells(diagnostics.innovations) > drift.gain + noise.gain:
+        return Finding(evidence, causes.of_changing_noise(diagnostics))
     return Finding(evidence, causes.of_form(diagnostics))
 
 
@@ -306,13 +310,13 @@ def _by_simulation(diagnostics: ResidualDiagnostics, seed: int) -> dict[str, Fin
             f"recorded range {count:.0f} times, where the data never do.",
             causes.of_excursions(diagnostics, state, side),
         )
-    if worst := _largest(replicates.densities(), DENSITY):
+    if worst := _largest(replicates.densities(), DENSITY + replicates.overshoot):
         found["density"] = Finding(
             f"The density is wrong: {names[worst.state]} is at most {worst.place:.4g} in "
             f"{worst.recorded:.0%} of the data, but in {worst.simulated:.0%} of a simulation.",
             causes.of_form(diagnostics),
         )
-    if worst := _largest(replicates.correlations(), CORRELATION):
+    if worst := _largest(replicates.correlations(), CORRELATION + replicates.overshoot):
         found["autocorrelation"] = Finding(
             f"The autocorrelation of {names[worst.state]} at a lag of {worst.place:.3g} is "
             f"{worst.recorded:+.2f} in the data, but {worst.simulated:+.2f} in a simulation.",
