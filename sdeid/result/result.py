@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from sdeid.analysis.assessment import Assessment
 from sdeid.analysis.draws import parameter_uncertainty
 from sdeid.analysis.forecasting import Forecaster
+from sdeid.analysis.individuals import groups_table, per_track_table
 from sdeid.analysis.quantities import Analysable
 from sdeid.analysis.smoothing import smoothed_table
 from sdeid.analysis.uncertainty import Uncertainty
 from sdeid.data.measurements import Measurements, Source
+from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError
 from sdeid.learners.estimate import Estimate
 from sdeid.models import printing
@@ -43,6 +45,7 @@ class Reading:
     starts: int | None = None
     observations: int | None = None
     shared_motion: dict[str, dict[str, float]] = field(default_factory=dict)  # its G, by state
+    digest: str = ""  # of the values
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -100,7 +103,9 @@ class Result(Analysable):
 
     @property
     def state_space(self) -> StateSpaceModel:
-        return StateSpaceModel(self.model, (self.estimate or Estimate()).observation)
+        estimate = self.estimate or Estimate()
+        individuals = estimate.spread.individuals if estimate.spread else None
+        return StateSpaceModel(self.model, estimate.observation, individuals)
 
     @functools.cached_property
     def parameter_uncertainty(self) -> Uncertainty:
@@ -129,9 +134,17 @@ class Result(Analysable):
 
         The data, `dt` and the keys that say how to read them are as in `sdeid.fit`.
         """
-        source = typed(Source, reading | {"data": None}, "")
-        measured = Measurements.of(replace(source, data=data, dt=dt), self.recorded)
-        return smoothed_table(self.state_space, measured.tracks, like=data)
+        return smoothed_table(self.state_space, self._read(data, dt, reading), like=data)
+
+    def _read(self, data: Any, dt: Any, reading: dict[str, Any], for_fit: bool = True) -> Tracks:
+        """An array has the fitted data's step, and a table's columns their roles in the fit."""
+        source, structure = typed(Source, reading | {"data": None}, ""), self.recorded
+        if dt is None and self.reading and isinstance(data, np.ndarray | Tensor):
+            dt = self.reading.step
+        if {*structure.states, *structure.inputs} <= set(getattr(data, "columns", ())):
+            roles = {"state": list(structure.states), "inputs": list(structure.inputs) or None}
+            source = replace(source, columns=roles | source.columns)
+        return Measurements.of(replace(source, data=data, dt=dt), structure, for_fit).tracks
 
     def forecast(
         self,
@@ -149,10 +162,7 @@ class Result(Analysable):
         given. The times are numbers or dates on its clock. `u` holds the future inputs as in
         `simulate`, and by default their last values.
         """
-        if dt is None and self.reading and isinstance(past, np.ndarray | list | Tensor):
-            dt = self.reading.step
-        source = typed(Source, {"filled": False} | reading | {"data": None}, "")
-        tracks = Measurements.of(replace(source, data=past, dt=dt), self.recorded).tracks
+        tracks = self._read(past, dt, reading, for_fit=False)
         if tracks.starts > 1:
             raise SdeidError(f"The past has {tracks.starts} tracks. Forecast one at a time.")
         instants = as_times(times, self.structure.time_unit)
@@ -161,6 +171,18 @@ class Result(Analysable):
     @functools.cached_property
     def forecaster(self) -> Forecaster:
         return Forecaster(self.state_space, self.estimate or Estimate())
+
+    @property
+    def per_track(self) -> DataFrame | None:
+        """Each track's own constants, with their 95% intervals; None if it has none."""
+        spread = self.estimate and self.estimate.spread
+        return per_track_table(spread) if spread else None
+
+    @property
+    def groups(self) -> DataFrame | None:
+        """The medians of those constants in each group, and their ratios to the first group's."""
+        spread = self.estimate and self.estimate.spread
+        return groups_table(spread) if spread else None
 
     @property
     def modules(self) -> dict[str, nn.Module]:
