@@ -150,7 +150,7 @@ def test_a_saved_model_gives_a_new_track_its_own_constant(beads, tmp_path):
     own = -np.log(x[1:] @ x[:-1] / (x[:-1] @ x[:-1])) / 0.05
     assert float(logs[8000].mean()) == pytest.approx(np.log(own), abs=0.03)
     assert float(logs[8000].std()) == pytest.approx((2 / 4.5 / 400) ** 0.5, rel=0.25)
-    assert float(logs[3].std()) == pytest.approx(fit.summary["spread"]["k"]["value"], rel=0.15)
+    assert float(logs[3].std()) == pytest.approx(np.log(beads[1]).std(), rel=0.2)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_a_vary_that_cannot_work_is_refused(beads, rows, keys, message):
 
 
 def test_a_run_writes_the_tables_and_judges_the_tracks_by_their_own_constants(beads, sdeid_command):
-    beads[0][:8000].to_csv("beads.csv", index=False)
+    beads[0][:14_000].to_csv("beads.csv", index=False)
     keys = "model.drift=-k*x", "vary=[k]", "columns.group=condition", "plots=false"
     run = sdeid_command("data=beads.csv", *keys)
     assert list(pd.read_csv(run.folder / "per_track.csv")) == [
@@ -179,6 +179,6 @@ def test_a_run_writes_the_tables_and_judges_the_tracks_by_their_own_constants(be
         "k_high",
     ]
     assert list(pd.read_csv(run.folder / "groups.csv").group) == ["control", "treated"]
-    beads[0][8000:].to_csv("others.csv", index=False)
+    beads[0][14_000:].to_csv("others.csv", index=False)
     others = sdeid_command("mode=evaluate", f"run={run.folder}", "data=others.csv", "plots=false")
     assert others.metrics["problems"] == []

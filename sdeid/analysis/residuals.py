@@ -192,7 +192,7 @@ def posterior_of(model: StateSpaceModel, tracks: Tracks) -> Posterior:
     assert individuals
     means = individuals.start(tracks, model.theta())[0]
     if tracks.observations < FEWEST_ROWS:
-        covariances = individuals.covariance.expand(len(means), -1, -1)
+        covariances = individuals.covariance_among(tracks).expand(len(means), -1, -1)
         slopes = means.new_zeros(*means.shape, len(model.theta()))
         return Posterior(tracks.names, means, covariances, model.theta(), slopes)
     likelihood, discretisation = _marginal(model, tracks)

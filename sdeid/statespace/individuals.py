@@ -168,6 +168,14 @@ class Individuals:
         """Which entries of B are fitted."""
         return self.covariates.used_by(self.effects)
 
+    def covariance_among(self, tracks: Tracks) -> Tensor:
+        """Σ; with the differences between the groups, if no track is of a known one."""
+        shares = self.covariates.centre[: self.covariates.contrasts]
+        if self.covariates.members(tracks).any():
+            return self.covariance
+        contrasts = self.coefficients[:, : len(shares)]
+        return self.covariance + contrasts @ (shares.diag() - shares.outer(shares)) @ contrasts.T
+
     def start(self, tracks: Tracks, theta: Tensor) -> tuple[Tensor, Tensor]:
         """A first guess at the posterior's means and covariances."""
         means = self.covariates.values(tracks) @ self.coefficients.T.to(theta)

@@ -155,7 +155,7 @@ class MarginalLikelihood(Likelihood):
         design, responsive = individuals.design(self.tracks), conditional(model, ResponsiveSDE)
         prior = (
             individuals.coefficients[individuals.free].to(design),
-            individuals.covariance.to(design),
+            individuals.covariance_among(self.tracks).to(design),
         )
         (powers, in_noise), least = _shapes(model), THINNEST * individuals.units.to(design)
         for _ in range(MOST_PASSES):

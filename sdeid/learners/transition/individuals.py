@@ -23,7 +23,7 @@ from sdeid.learners.transition.penalty import (
     parameter_penalties,
 )
 from sdeid.learners.transition.regimes import without_chain
-from sdeid.learners.transition.scatter import Scatter, scatters
+from sdeid.learners.transition.scatter import Scatter, changes_sign, scatters
 from sdeid.models.effects import Effect
 from sdeid.models.fitted import FittedSDE, Part
 from sdeid.models.formula import Formula, Formulas
@@ -40,7 +40,6 @@ from sdeid.statespace.outliers import Outliers
 FEWEST_TRACKS = 2
 MOST_EFFECTS = 6  # that are looked for; each adds two passes to an evaluation
 TRIED = {False: 2, True: 1}  # effects in a round: on the drift, and on G
-NEAR_ZERO = 0.4  # the spread of a logarithm, beyond which a normal constant would change its sign
 
 
 class Change(NamedTuple):
@@ -151,6 +150,9 @@ class Variation:
         """Each effect left out, or made signed."""
         sde, individuals, mixed = model.sde, model.individuals, point.mixed
         assert individuals
+        sites = mixed.sites
+        curvatures = sites.curvatures.diagonal(dim1=1, dim2=2) / sites.powers.square()
+        refuted = changes_sign(-(sites.gradients / sites.powers).T, curvatures.T, curvatures.T)
         for k, effect in enumerate(individuals.effects):
             rest = individuals.among([other for other in individuals.effects if other != effect])
             if self._is_free(effect):
@@ -158,8 +160,7 @@ class Variation:
                 promise = saved - float((mixed.without(k).losses - mixed.losses).sum())
                 name = f"no spread of {effect.name(sde)}"
                 yield Change(name, promise, replace(model, individuals=rest or None))
-            is_wide = mixed.covariance[k, k] > NEAR_ZERO**2
-            if is_wide and not effect.signed and (signed := effect.as_signed(sde)):
+            if refuted[k] and not effect.signed and (signed := effect.as_signed(sde)):
                 changed = rest.with_effect(signed, abs(effect.typical(sde)))
                 name = f"either sign of {effect.name(sde)}"
                 yield Change(name, 1.0, replace(model, individuals=changed))

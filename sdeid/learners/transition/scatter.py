@@ -56,10 +56,7 @@ def scatters(fit: Fit, sde: FittedSDE, effects: list[Effect]) -> Iterator[Scatte
     scores = scores - expected * scores.sum(1, keepdim=True) / totals
     starts = tracks.states[:, tracks.heads].nan_to_num()
     gains = _gains(scores, squares, informations, starts)
-    # A factor is refuted by any track whose own estimate of it is plainly below zero.
-    below = (-(scores + informations) / squares.sqrt().clamp_min(1e-300)).amax(1).relu()
-    crosses = below.square() / 2 > critical_gain(PART_LEVEL / scores.shape[1])
-    is_signed = crosses | is_level | (totals[:, 0] < 2 * PART)
+    is_signed = changes_sign(scores, informations, squares) | is_level | (totals[:, 0] < 2 * PART)
     units = informations.mean(1).clamp_min(1e-300).rsqrt().tolist()
     for k, (effect, gain) in enumerate(zip(effects, gains.tolist(), strict=True)):
         if effect.signed:
@@ -71,6 +68,13 @@ def scatters(fit: Fit, sde: FittedSDE, effects: list[Effect]) -> Iterator[Scatte
             yield Scatter(signed, gain, units[k] * abs(effect.typical(sde)))
         else:
             yield Scatter(effect, gain, 1.0)
+
+
+def changes_sign(scores: Tensor, informations: Tensor, variances: Tensor) -> Tensor:
+    """Whether any track's own estimate of a factor, 1 + S / I, is plainly below zero. Each argument
+    is (effects, tracks), and the variances are those of the scores."""
+    below = (-(scores + informations) / variances.sqrt().clamp_min(1e-300)).amax(1).relu()
+    return below.square() / 2 > critical_gain(PART_LEVEL / scores.shape[1])
 
 
 def _residuals(fit: Fit, sde: FittedSDE) -> Residuals:

@@ -67,7 +67,7 @@ class _Intervals:
         )
         deviations, correlations, *rest = (table.cpu() for table in tables)
         return Spread(
-            individuals.on_cpu(),
+            replace(individuals, covariance=self._predictive()).on_cpu(),
             tuple(effect.name(self._model.sde) for effect in individuals.effects),
             deviations,
             correlations,
@@ -106,9 +106,9 @@ class _Intervals:
             # A constant that the data leave open makes the ratio meaningless.
             slope = slope if 0.2 < values.min() <= values.max() < 5 else expected
         bread = directions @ inverse(slope)
-        covariance, (usual, dof) = bread @ expected @ bread.T, self._satterthwaite
+        covariance = bread @ expected @ bread.T
         # Short tracks fix the mean of a factor, and its median only through the spread.
-        for error in (usual * (2 / dof).sqrt()).diag():
+        for error in self._variance_errors.diag():
             wider = replace(individuals, covariance=individuals.covariance + error.diag())
             shift = (
                 bread @ directions.T @ (self._gradient(replace(model, individuals=wider)) - base)
@@ -165,6 +165,18 @@ class _Intervals:
 
         dof = self._satterthwaite[1]
         return dof.new_tensor(stdtrit(dof.cpu().numpy(), 0.975))
+
+    def _predictive(self) -> Tensor:
+        """Σ for new tracks. A few tracks can give a spread of zero, and it would then keep new ones
+        from having constants of their own. So each variance is at least its own error."""
+        covariance = self.point.mixed.covariance
+        variances = covariance.diagonal()
+        return covariance + (variances.hypot(self._variance_errors) - variances).diag()
+
+    @property
+    def _variance_errors(self) -> Tensor:
+        usual, dof = self._satterthwaite
+        return usual * (2 / dof).sqrt()
 
     def _deviations(self) -> Tensor:
         """The tracks' own estimates scatter by the spread and by their errors, as a χ² variable."""
