@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sdeid.analysis.residuals import REFIT_ROWS, ResidualDiagnostics, local_fit
+from sdeid.analysis.residuals import REFIT_ROWS, LocalFit, ResidualDiagnostics, local_fit
 from sdeid.data.tracks import Tracks
 from sdeid.statespace.innovations import Innovations
 from sdeid.statespace.likelihood import FEWEST_ROWS, Likelihood
@@ -17,7 +17,7 @@ from sdeid.statespace.model import StateSpaceModel
 
 HELD_OUT = 5  # one block of rows in so many
 BATCHES = 40  # of rows, which are taken as independent of each other
-DAMPINGS = (0.0, 1e-4, 1e-2, 1.0, 100.0)
+DAMPINGS = (1e-4, 1e-2, 1.0, 1e2, 1e30)  # the last leaves no step
 
 
 @dataclass(frozen=True)
@@ -48,19 +48,23 @@ def held_out_scores(diagnostics: ResidualDiagnostics) -> tuple[float | None, Row
     local = local_fit(whole, model, train, diagnostics.discretisation)
     if (held & ~tracks.first).sum() < FEWEST_ROWS or not local:
         return None, None
-    losses = before = _losses(diagnostics, likelihood, model)
-    # The scores are not quite the likelihood's slope, so a sound step may lose a little.
-    slack = float(local.free.shape[1] * local.point.dispersions.max())
-    for damping in DAMPINGS:
-        moved = local.point.model.with_theta(model.theta() + local.step(damping))
-        after = _losses(diagnostics, likelihood, moved)
-        lost = (after.isnan() & before.isfinite()).double().mean()
-        if (after - before)[~held].nansum() <= slack and lost < 0.01:
-            losses = after
-            break
+    losses = _losses(diagnostics, likelihood, _refitted(local, 0.0))
+    if model.mixing_parts or not all(function.linear for function in model.sde.functions()):
+        before = _losses(diagnostics, likelihood, model)
+        # The scores are not quite the likelihood's slope, so a sound step may lose a little.
+        slack = local.free.shape[1] * local.point.dispersions.max()
+        for damping in DAMPINGS:
+            lost = (losses.isnan() & before.isfinite()).double().mean()
+            if (losses - before)[~held].nansum() <= slack and lost < 0.01:
+                break
+            losses = _losses(diagnostics, likelihood, _refitted(local, damping))
     return _gain(losses.where(held, math.nan), tracks, train), RowScores(
         losses.cpu(), batches.cpu()
     )
+
+
+def _refitted(local: LocalFit, damping: float) -> StateSpaceModel:
+    return local.point.model.with_theta(local.point.model.theta() + local.step(damping))
 
 
 def gain(diagnostics: ResidualDiagnostics) -> float:

@@ -40,6 +40,7 @@ from sdeid.statespace.outliers import Outliers
 FEWEST_TRACKS = 2
 MOST_EFFECTS = 6  # that are looked for; each adds two passes to an evaluation
 TRIED = {False: 2, True: 1}  # effects in a round: on the drift, and on G
+WIDEST = 1.0  # a logarithm's spread, beyond which it may only be imitating values across zero
 
 
 class Change(NamedTuple):
@@ -153,6 +154,7 @@ class Variation:
         sites = mixed.sites
         curvatures = sites.curvatures.diagonal(dim1=1, dim2=2) / sites.powers.square()
         refuted = changes_sign(-(sites.gradients / sites.powers).T, curvatures.T, curvatures.T)
+        refuted |= mixed.covariance.diagonal() > WIDEST**2
         for k, effect in enumerate(individuals.effects):
             rest = individuals.among([other for other in individuals.effects if other != effect])
             if self._is_free(effect):

@@ -71,10 +71,13 @@ def scatters(fit: Fit, sde: FittedSDE, effects: list[Effect]) -> Iterator[Scatte
 
 
 def changes_sign(scores: Tensor, informations: Tensor, variances: Tensor) -> Tensor:
-    """Whether any track's own estimate of a factor, 1 + S / I, is plainly below zero. Each argument
-    is (effects, tracks), and the variances are those of the scores."""
-    below = (-(scores + informations) / variances.sqrt().clamp_min(1e-300)).amax(1).relu()
-    return below.square() / 2 > critical_gain(PART_LEVEL / scores.shape[1])
+    """Whether the tracks' own estimates of a factor, 1 + S / I, lie plainly below zero: any one of
+    them, or all together, beyond what a factor of zero would give. Each argument is (effects,
+    tracks), and the variances are those of the scores."""
+    gains = (-(scores + informations) / variances.sqrt().clamp_min(1e-300)).relu().square() / 2
+    count = scores.shape[1]
+    together = gains.sum(1) > count / 4 + PART + (PART * count * 5 / 8) ** 0.5
+    return together | (gains.amax(1) > critical_gain(PART_LEVEL / count))
 
 
 def _residuals(fit: Fit, sde: FittedSDE) -> Residuals:
