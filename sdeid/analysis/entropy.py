@@ -33,6 +33,11 @@ def entropy_production(
     σ is infinite if something irreversible happens where no noise could undo it.
     """
     sde.require_noise("entropy production")
+    if sde.structure.hidden and odd is None:
+        raise SdeidError(
+            "Data do not fix the entropy production of hidden states. For that of the model as "
+            "written, name the states that time reversal flips, or none: odd=[]."
+        )
     x = probes(first_box(sde))[:, :256]
     signs = _parities(sde, x, odd)
     if (signs < 0).any():

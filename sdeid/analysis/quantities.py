@@ -50,8 +50,12 @@ class Analysable(SDE):
     def potential(
         self, x: Any, u: Any = None, t: Any = None, states: Sequence[str] | None = None
     ) -> Any:
-        """−ln of the stationary density, zero at its minimum: (n, d) to (n,). With `states`, it is
-        that of their marginal density. It is infinite where the density is too small to resolve."""
+        """−ln of the stationary density, zero at its minimum: (n, d) to (n,). It is infinite where
+        the density is too small to resolve. With `states`, or with columns for the recorded states
+        alone, it is that of their marginal density."""
+        recorded = self.structure.without_hidden(velocities=True).states
+        if states is None and as_numbers(x, "The states").shape[-1:] == (len(recorded),):
+            states = recorded
         sde, kept = Held(self, u, t), self._indices(states)
 
         def compute(points: Array) -> Array:

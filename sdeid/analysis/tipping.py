@@ -127,15 +127,10 @@ def fold(course: Course) -> tuple[Fold, Callable[[SDE], float]] | None:
     span = course.span()
     end = start.time + HORIZON * span
     # A nearby model may have lost the state already, so it is picked up somewhat earlier.
-    earlier = (start.time + max(_back_to(start, span), start.time - span)) / 2
+    since = start.followed(start.time - span, span).time
+    earlier = (start.time + (since if math.isfinite(since) else start.time - span)) / 2
     origin = replace(start, time=earlier, state=start.followed(earlier, span).state)
     return start.followed(end, span), lambda m: replace(origin, sde=m).followed(end, span).time
-
-
-def _back_to(course: Course, span: float) -> float:
-    """The time since which the stable state has existed."""
-    time = course.followed(course.time - span, span).time
-    return time if math.isfinite(time) else -math.inf
 
 
 def in_normal_form(course: Course, uncertainty: Uncertainty) -> tuple[Course, Uncertainty]:
@@ -226,9 +221,10 @@ def tipping_chance(
 def _beyond_the_fold(course: Course) -> tuple[splitting.Level, Array] | None:
     """The level of a half-space, and a state well inside it. None if there is nowhere to tip."""
     found, start = fold(course), course.settled()
+    around = course.state + np.outer([-3, 3], course.widths)
     if found and math.isfinite(found[0].time) and start:
         way = (found[0].state - start.state) / course.widths
-    elif start and len(equilibria(course.held(course.time))) == 1:
+    elif start and len(equilibria(course.held(course.time), box=around)) == 1:
         return None
     else:
         way = np.zeros(1)
