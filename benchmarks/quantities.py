@@ -60,6 +60,7 @@ def last_place(sde):
     return Quantity(well.state[0], well.low[0], well.high[0])
 
 
+PLAIN = dict.fromkeys(("hidden", "regimes", "jumps", "outliers", "volatility"), False)  # for speed
 ENTROPY = {"entropy production": lambda sde: sde.entropy_production()}
 CASES = {
     "gyrator": gyrator(1),
@@ -121,7 +122,7 @@ def measure(name, fits, seed):
     for number, table in enumerate(tables):
         if table.isna().any(axis=None):  # it tipped early
             continue
-        sde = sdeid.fit(table)
+        sde = sdeid.fit(table, **PLAIN)
         for question, ask in case.questions.items():
             found[question].append(ask(sde) or Quantity(np.inf, np.inf, np.inf))
         if number < 10 and not system.structure.timed and not case.recorded:

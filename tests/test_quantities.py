@@ -282,7 +282,7 @@ def test_a_run_dates_a_tipping_point(sdeid_command, tmp_path):
     table = recording(FOLD, [1], 600, 0.125, tracks=10)
     table["t"] = pd.Timestamp("2000-01-01") + pd.to_timedelta(8 * table.t, "D")
     table.to_csv(tmp_path / "fold.csv", index=False)
-    run = sdeid_command("data=fold.csv", "before=2001-09-01", "plots=false")
+    run = sdeid_command("data=fold.csv", "before=2001-09-01", "hidden=0", "plots=false")
     time, truth = run.metrics["tipping_time"], 10957 + 800
     assert time["low"] < truth < time["high"] < time["low"] + 600
     assert run.metrics["tipping_chance"]["value"] < 0.1

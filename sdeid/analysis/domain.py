@@ -143,6 +143,7 @@ def _reach(sde: Held, box: Array, j: int, start: float, end: float) -> float:
     """How far state j can go from `start` towards `end`. It stops where the formulas do, or where
     its noise vanishes and its drift does not carry it on, as at zero for a population."""
     others, sign = volume_points(torch.from_numpy(box), 16).numpy(), np.sign(end - start)
+    least = 1e-24 * np.median(sde.fields(others)[1][j, j])
     for _ in range(2):
         line = np.linspace(start, end, 65)
         if start * end < 0:  # a noise in proportion to the state vanishes at this one point
@@ -150,7 +151,7 @@ def _reach(sde: Held, box: Array, j: int, start: float, end: float) -> float:
         x = np.repeat(others[:, None], len(line), axis=1)
         x[j] = line[:, None]
         f, diffusivity = sde.fields(x)
-        passable = (diffusivity[j, j] > 0) | (sign * f[j] > 0)
+        passable = (diffusivity[j, j] > least) | (sign * f[j] > 0)
         closed = ~passable.any(1) | ~np.isfinite(f + diffusivity.sum(0)).all((0, 2))
         if not closed.any():
             return end

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, sparse, stats
@@ -19,6 +20,7 @@ from sdeid.chance import Z95
 from sdeid.errors import SdeidError, unknown
 
 ROUNDING = 1e-7  # relative: what counts as zero
+FITTED = 0.1  # how nearly a fit must give a position's equation, which holds exactly
 PATHS, SNAPSHOTS, STRIDE = 1000, 8, 40  # of the simulation; it first runs as long unrecorded
 MOST_MONOMIALS = 250
 
@@ -39,16 +41,18 @@ def entropy_production(
             "written, name the states that time reversal flips, or none: odd=[]."
         )
     x = probes(first_box(sde))[:, :256]
-    signs = _parities(sde, x, odd)
-    if (signs < 0).any():
+    reversal = _reversal(sde, x, odd, FITTED if uncertainty.rank else ROUNDING)
+    if (reversal.signs < 0).any():
         sde.require_no_jumps("the entropy production of an SDE with inertia")
-    if not sde.structure.noises or not all(_can_be_reversed(own, x, signs) for own in sde.regimes):
+    if not sde.structure.noises or not all(
+        _can_be_reversed(own, x, reversal) for own in sde.regimes
+    ):
         return INFINITE
     sde = _closed_up(sde, x)
     try:
-        value, error, of_model = _on_grid(sde, signs)
+        value, error, of_model = _on_grid(sde, reversal)
     except Unresolved:
-        value, error, of_model = _by_simulation(sde, signs, seed)
+        value, error, of_model = _by_simulation(sde, reversal, seed)
     if math.isinf(value):
         return INFINITE
     low = high = value
@@ -77,23 +81,34 @@ def _ends(value: float, variance: float, bias: float) -> tuple[float, float]:
     return min(value, unit * length(0.975)), max(value, unit * max(length(0.025), Z95**2))
 
 
-def _parities(sde: Held, x: Array, odd: Sequence[str] | None) -> Array:
-    """By default momenta are odd, and so is a state that is the velocity of a noise-free one."""
-    states, signs = sde.structure.states, np.ones((len(x), 1))
-    if odd is not None:
-        for name in [odd] if isinstance(odd, str) else odd:
-            if name not in states:
-                raise unknown("state in odd", name, states)
-            signs[states.index(name)] = -1
-    elif sde.structure.hamiltonian:
-        signs[: len(x) // 2] = -1
-    else:
-        f, diffusivity = sde.fields(x)
-        silent = ~np.einsum("jjn->jn", diffusivity).any(1) & f.any(1)
-        for k in np.flatnonzero(~silent) if silent.any() else ():
-            flipped = sde.fields(np.where(np.arange(len(x))[:, None] == k, -x, x))[0]
-            signs[k] = -1 if (silent & _is_zero(f + flipped, f)).any() else 1
-    return signs
+class Reversal(NamedTuple):
+    """How the states behave when time is reversed, each as (d, 1)."""
+
+    signs: Array
+    noisy: Array  # false for a position, which only follows its velocity
+
+
+def _reversal(sde: Held, x: Array, odd: Sequence[str] | None, tolerance: float) -> Reversal:
+    """By default momenta are odd, and so is the velocity of a position. That is a state whose
+    drift is odd in another, and which has no noise, both within the tolerance."""
+    states, signs, (f, diffusivity) = sde.structure.states, np.ones((len(x), 1)), sde.fields(x)
+    speeds, widths = np.abs(f).max(1), sde.box.diff(dim=0)[0].numpy()
+    quiet = (np.einsum("jjn->jn", diffusivity).max(1) <= tolerance**3 * speeds * widths) & (
+        speeds > 0
+    )
+    positions = np.zeros_like(quiet)
+    for k in np.flatnonzero(~quiet) if quiet.any() else ():
+        flipped = sde.fields(np.where(np.arange(len(x))[:, None] == k, -x, x))[0]
+        follows = quiet & (np.abs(f + flipped).max(1) <= tolerance * speeds)
+        signs[k], positions = -1 if follows.any() else 1, positions | follows
+    if odd is None and not sde.structure.hamiltonian:
+        return Reversal(signs, ~positions[:, None])
+    names = states[: len(x) // 2] if odd is None else [odd] if isinstance(odd, str) else odd
+    for name in names:
+        if name not in states:
+            raise unknown("state in odd", name, states)
+    given = np.where(np.isin(states, names), -1.0, 1.0)[:, None]
+    return Reversal(given, ~(positions[:, None] & np.array_equal(given, signs)))
 
 
 def _is_zero(values: Array, scale: Array) -> Array:
@@ -101,10 +116,11 @@ def _is_zero(values: Array, scale: Array) -> Array:
     return np.abs(values).max(-1) <= ROUNDING * np.abs(scale).max(-1)
 
 
-def _irreversible(sde: Held, x: Array, signs: Array) -> tuple[Array, Array, Array]:
-    """f, f_irr and D."""
-    f, diffusivity = sde.fields(x)
-    return f, (f + signs * sde.fields(signs * x)[0]) / 2 if (signs < 0).any() else f, diffusivity
+def _irreversible(sde: Held, x: Array, reversal: Reversal) -> tuple[Array, Array]:
+    """f_irr, and the D of the noisy states."""
+    (f, diffusivity), (signs, noisy) = sde.fields(x), reversal
+    drift = (f + signs * sde.fields(signs * x)[0]) / 2 if (signs < 0).any() else f
+    return drift * noisy, diffusivity * noisy * noisy[:, None]
 
 
 def _over_noise(diffusivity: Array, vectors: Array) -> Array:
@@ -115,14 +131,15 @@ def _over_noise(diffusivity: Array, vectors: Array) -> Array:
     return np.where(scale > 1e-149, (inverse @ (vectors / scale).T[..., None])[..., 0].T / scale, 0)
 
 
-def _can_be_reversed(sde: Held, x: Array, signs: Array) -> bool:
-    f, drift, diffusivity = _irreversible(sde, x, signs)
-    drift = drift - _divergences(sde, x)[0]
+def _can_be_reversed(sde: Held, x: Array, reversal: Reversal) -> bool:
+    f, (drift, diffusivity) = sde.fields(x)[0], _irreversible(sde, x, reversal)
+    signs = reversal.signs
+    drift = drift - _divergences(sde, x)[0] * reversal.noisy
     # A fitted G may be cut off at zero in a corner of the box, where there were no data.
     rank = (np.einsum("jjn->jn", diffusivity) > 0).sum(0)
     undone = np.einsum("ijn,jn->in", diffusivity, _over_noise(diffusivity, drift))
     missed = np.median(np.abs(drift - undone)[:, rank == rank.max()], axis=1, keepdims=True)
-    reversed_noise = signs * signs[:, None] * sde.fields(signs * x)[1]
+    reversed_noise = signs * signs[:, None] * _irreversible(sde, signs * x, reversal)[1]
     return bool(
         _is_zero(missed / 100, np.abs(f) + np.abs(drift)).all()
         and _is_zero(diffusivity - reversed_noise, diffusivity).all()
@@ -149,14 +166,16 @@ def _closed_up(sde: Held, x: Array) -> Held:
 Estimator = tuple[float, float, Callable[[Held], float]]  # a value, its error, and a quick redo
 
 
-def _on_grid(sde: Held, signs: Array) -> Estimator:
+def _on_grid(sde: Held, reversal: Reversal) -> Estimator:
     stationary = Stationary.of(sde)
 
     def rate(model: Held, landscape: Landscape, gross: bool = False) -> float:
         total, grid = 0.0, landscape.grid
         for (regime, factor), own in zip(model.layers, landscape.each_layer(), strict=True):
-            _, drift, diffusivity = _irreversible(regime, grid.nodes, signs)
-            velocity = drift if gross else mean_velocity(own, drift, factor * diffusivity)
+            drift, diffusivity = _irreversible(regime, grid.nodes, reversal)
+            velocity = mean_velocity(own, drift, factor * diffusivity)
+            if gross:  # a scale for the rounding errors, also where there is no drift
+                velocity = np.abs(drift) + np.einsum("jjn->jn", diffusivity) / np.diff(grid.box.T)
             local = (velocity * _over_noise(diffusivity, velocity)).sum(0) / factor
             total += float(local @ (own.shares * own.smooth))
         if model.latent and not gross:
@@ -180,7 +199,7 @@ def _of_leaps(leaps: Moves, shares: Array) -> float:
     return float((flux - back)[both] @ np.log(flux[both] / back[both])) / 2
 
 
-def _by_simulation(sde: Held, signs: Array, seed: int) -> Estimator:
+def _by_simulation(sde: Held, reversal: Reversal, seed: int) -> Estimator:
     """Integration by parts takes p out: σ = ⟨bᵀ D⁻¹ b + ∇·b − ∇·f_rev⟩, with b = f_irr − ∇·D.
 
     The mean of L φ is zero for any φ, so polynomials φ serve as control variates. They make the
@@ -205,12 +224,12 @@ def _by_simulation(sde: Held, signs: Array, seed: int) -> Estimator:
     x = np.hstack(snapshots[SNAPSHOTS:])
 
     def corrected(model: Held) -> tuple[Array, float]:
-        f, drift, diffusivity = _irreversible(model, x, signs)
+        drift, diffusivity = _irreversible(model, x, reversal)
         first, second = _divergences(model, x)
         square = ((drift - first) * _over_noise(diffusivity, drift - first)).sum(0)
         # f_irr − f_rev is ε f(εx), whose divergence is that of f at εx.
-        local = square + _drift_divergence(model, signs * x) - second
-        controls = _generated_monomials(model, x, f, diffusivity)
+        local = square + _drift_divergence(model, reversal.signs * x) - second
+        controls = _generated_monomials(model, x, *model.fields(x))
         centred = controls - controls.mean(1, keepdims=True)
         size = np.linalg.norm(centred, axis=1, keepdims=True) + 1e-300
         centred /= size

@@ -54,6 +54,7 @@ def committor(sde: Held, x: Array, source: Region, target: Region) -> Array:
     if between.any():
         try:
             with contextlib.suppress(Unconfined):  # paths that wander far still come back
+                box = _up_to(sde, box, starts, lambda x: np.minimum(levels[0](x), levels[1](x)))
                 box = enclosing(sde, box, mass)
             chances[between] = refined(sde, box, solve, distance, least=2).values.clip(0, 1)
         except Unresolved:
@@ -110,7 +111,7 @@ def timed_on_grid(
         return abs(math.log(fine / rough)) if fine > 0 and rough > 0 else math.inf
 
     try:
-        box = enclosing(sde, box, mass)
+        box = enclosing(sde, _up_to(sde, box, start, target), mass)
     except Unconfined:
         return INFINITE
     solved = refined(sde, box, lambda grid: np.array([mean_time(Generator(sde, grid))]), distance)
@@ -143,6 +144,22 @@ def box_with(sde: Held, regions: list[Region], covered: Array | None = None) -> 
         box = grown(sde, box)
     empty = regions[int(inside.any(1).argmin())]
     raise SdeidError(f"No state that paths can reach has {empty.text}. Check it, or widen it.")
+
+
+def _up_to(sde: Held, box: Array, starts: Array, level: Level) -> Array:
+    """Without any large part of the box that lies deep in an absorbing region."""
+    for _ in range(MOST_ROUNDS):
+        x, widths = splitting.probes(box), box[1] - box[0]
+        free = np.hstack([x[:, level(x) > 0], starts])
+        margin = np.ptp(free, axis=1) / 10 + widths / 100
+        tight = np.stack([free.min(1) - margin, free.max(1) + margin]).clip(*box)
+        shrinks = (tight[1] - tight[0] < widths / 2) & ~np.isin(
+            sde.structure.states, sde.structure.angles
+        )
+        if not shrinks.any():
+            break
+        box = np.where(shrinks, tight, box)
+    return box
 
 
 def _doorstep(sde: Held, box: Array, source: Region, target: Region) -> Array:

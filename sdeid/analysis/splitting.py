@@ -32,8 +32,8 @@ RUNS = 10
 
 
 def probes(box: Array) -> Array:
-    """States that fill the box, (d, n)."""
-    return volume_points(torch.from_numpy(box), 2**15).numpy()
+    """States that fill the box, (d, n), and lastly its lowest and its highest corner."""
+    return np.hstack([volume_points(torch.from_numpy(box), 2**14).numpy(), box.T])
 
 
 class Stepper:
