@@ -27,6 +27,7 @@ from sdeid.learners.transition.initial import data_box, initial_guess
 from sdeid.learners.transition.last_step import with_checked_step
 from sdeid.learners.transition.penalty import PART_LEVEL
 from sdeid.learners.transition.regimes import joined, with_chain_of
+from sdeid.learners.transition.stated import start_within_grains
 from sdeid.learners.transition.terms import refinements, settled
 from sdeid.learners.transition.warm_start import WarmStart
 from sdeid.models.fitted import FittedSDE, Part
@@ -132,6 +133,7 @@ class Search:
         box, fields = data_box(self.fitter.tracks, structure), structure.plain
         sparse = self.training.families[0] if self._pilot_will_do else Sparse()
         model = initial_guess(self._sample, fields, box, sparse, specification.observation)
+        model = start_within_grains(model, self._sample)
         if latent := specification.latent:
             model = replace(model, sde=replace(model.sde, latent=latent))
         coarse = Discretisation(rotation=float(specification.order == 2))
@@ -183,16 +185,19 @@ class Search:
             yield Candidate("lower degree", EXPLOSION - fit.unresolved, lower)
 
         for propose in self.proposers:
-            for proposal in propose(fit, choice.specification):
-                yield Candidate(
-                    proposal.name,
-                    proposal.promise - fit.unresolved,
-                    functools.partial(self._proposed, choice, proposal, True),
-                )
+            yield from self._candidates(choice, propose)
         for name, promise, observation in with_fewer_errors(fit):
             simpler = replace(fit.model, observation=observation)
             yield Candidate(
                 name, promise - fit.unresolved, functools.partial(_restarted, choice, simpler)
+            )
+
+    def _candidates(self, choice: Choice, propose: Proposer) -> Iterator[Candidate[Choice]]:
+        for proposal in propose(choice.fit, choice.specification):
+            yield Candidate(
+                proposal.name,
+                proposal.promise - choice.fit.unresolved,
+                functools.partial(self._proposed, choice, proposal, True),
             )
 
     def _proposed(self, choice: Choice, proposal: Proposal, may_lose: bool = False) -> Choice:
@@ -226,6 +231,8 @@ class Search:
                 model = replace(model, individuals=None)
             trial = _restarted(trial, model, choice.criterion if may_lose else math.inf)
         trial = self._keeping_individuals(choice, trial)
+        if then := proposal.then:
+            return Selector().select(trial, lambda choice: self._candidates(choice, then))
         if symbolic:
             return trial
         return Selector().select(trial, lambda choice: self._forms(choice, self._flexible))
