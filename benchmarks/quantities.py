@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 
 import sdeid
-from sdeid.analysis.quantities import TrueSystem
 from sdeid.analysis.uncertainty import Quantity
+from sdeid.result.shown import TrueSystem
 from sdeid.sde.definition import Definition
 
 

@@ -13,8 +13,8 @@ from sdeid.analysis import splitting
 from sdeid.analysis.density import Density, stationary_density
 from sdeid.analysis.entropy import _ends
 from sdeid.analysis.held import Held
-from sdeid.analysis.quantities import TrueSystem
 from sdeid.analysis.uncertainty import Quantity, Uncertainty
+from sdeid.result.shown import TrueSystem
 from sdeid.sde.definition import Definition
 
 

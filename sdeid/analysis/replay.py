@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sdeid.analysis.predictive import longest_step
 from sdeid.analysis.residuals import MOST_ROWS, ResidualDiagnostics
 from sdeid.data.tracks import Tracks
 from sdeid.sde.boxes import contains
@@ -20,9 +21,9 @@ from sdeid.statespace.smoother import smooth
 
 POINTS = 350  # along a track: about one for each pixel of a panel
 MOST_TRACKS = 8
-RESOLUTION = 0.5  # the step, in the model's shortest usual time scale
-STEPS = 300  # for a steady model, which looks alike throughout
-UNSTEADY_STEPS = 8000
+NOISE_STEP = 0.5  # the variance that a step may add, over the data's
+STEPS = 400  # for a steady model, which looks alike throughout
+UNSTEADY_STEPS = 10_000
 FAR = 3.0  # widths of the data, beyond which a path has run off
 
 
@@ -46,9 +47,7 @@ def replay(
     model: StateSpaceModel, tracks: Tracks, diagnostics: ResidualDiagnostics, seed: int
 ) -> Replay:
     sde, chain = model.sde, model.sde.latent.chain
-    rates = [diagnostics.discretisation.rate / diagnostics.tracks.usual_step]
-    rates += [math.tau / period for period in sde.structure.forcing]
-    step = RESOLUTION / (max(*rates, 2 * chain.pace if chain else 0) + 1e-300)
+    step = longest_step(diagnostics, NOISE_STEP)
     unsteady = sde.structure.timed and (sde.structure.trend or isinstance(chain, Changes))
     reach = step * (UNSTEADY_STEPS if unsteady else STEPS)
     shown, is_whole = _stretches(tracks, _chosen(model, tracks), reach)
