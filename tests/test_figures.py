@@ -139,3 +139,10 @@ def test_a_saved_model_draws_itself_and_takes_data(tmp_path):
     assert sde.plot(x)._repr_html_().count("<img") == 6
     with pytest.raises(sdeid.SdeidError, match="Give data too"):
         sde.plot(dt=0.1)
+
+
+def test_tracks_of_a_single_step_are_drawn():
+    pairs = relaxing(400).reshape(-1, 2, 1)
+    recorded = sdeid.fit(list(pairs), 0.1, **PLAIN).plot()["recording"].axes[0]
+    values = recorded.lines[0].get_ydata()
+    assert np.isin(values[np.isfinite(values)], pairs).sum() > 100

@@ -20,7 +20,8 @@ from sdeid.statespace.observation import FieldOfView
 from sdeid.statespace.smoother import smooth
 
 POINTS = 350  # along a track: about one for each pixel of a panel
-MOST_TRACKS = 8
+MOST_TRACKS = 8  # unless they are so short as to have fewer steps in all than
+FEWEST_STEPS = 80
 NOISE_STEP = 0.5  # the variance that a step may add, over the data's
 STEPS = 400  # for a steady model, which looks alike throughout
 UNSTEADY_STEPS = 10_000
@@ -81,6 +82,7 @@ def _chosen(model: StateSpaceModel, tracks: Tracks) -> Tensor:
     count = min(MOST_TRACKS, math.ceil(POINTS / usual))
     if isinstance(model.sde.latent.chain, Populations):
         count = MOST_TRACKS
+    count = max(count, math.ceil(FEWEST_STEPS / (usual - 1)))
     if count == 1:
         return lengths.argmax()[None]
     # Where tracks end by leaving the view, the long ones are not like the others.

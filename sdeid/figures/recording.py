@@ -9,18 +9,21 @@ from torch import Tensor
 
 from sdeid.analysis.replay import Course, replay
 from sdeid.chance import Z95
+from sdeid.errors import SdeidError
 from sdeid.figures import layout, style
 from sdeid.figures.scene import Scene
 
 MOST_RECORDED, MOST_HIDDEN = 3, 2
 
 
-def recording_figure(scene: Scene) -> Figure:
+def recording_figure(scene: Scene) -> Figure | None:
     assert scene.evidence
     evidence, structure, volatility = scene.evidence, scene.sde.structure, scene.sde.volatility
-    *courses, is_whole = replay(
-        evidence.forecaster.fitted, evidence.data.tracks, evidence.diagnostics, scene.seed
-    )
+    model, tracks = evidence.forecaster.fitted, evidence.data.tracks
+    try:
+        *courses, is_whole = replay(model, tracks, evidence.diagnostics, scene.seed)
+    except SdeidError:  # the few tracks that fit a panel are too short for the filter
+        return None
     recorded, count = len(courses[0].seen), courses[0].times.shape[1]
     shown = [*range(recorded)][:MOST_RECORDED] + [*range(recorded, structure.dimension)][
         :MOST_HIDDEN
@@ -49,10 +52,10 @@ def recording_figure(scene: Scene) -> Figure:
         style.same_limits(row, "y")
     style.same_limits(axes.ravel(), "x")
     total = evidence.data.tracks.starts
-    tracks = f"{count} of the {total:,} tracks" if count < total else "each track"
+    which = f"{count} of the {total:,} tracks" if count < total else "each track"
     if count < total or not is_whole:
-        tracks = tracks if total > 1 else "the recording"
-        figure.supxlabel(f"This is {tracks}." if is_whole else f"This is the start of {tracks}.")
+        which = which if total > 1 else "the recording"
+        figure.supxlabel(f"This is {which}." if is_whole else f"This is the start of {which}.")
     axes[0, 0].set_title("recorded")
     axes[0, 1].set_title("simulated")
     style.legend(figure)
