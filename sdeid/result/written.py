@@ -16,6 +16,7 @@ from sdeid.sde.expressions import Expressions
 from sdeid.sde.structure import Structure
 from sdeid.sde.system import System
 
+MOST_FACTORED = 4
 Formulas = dict[str, sympy.Expr | None]  # by their left-hand sides; None for a flexible function
 
 
@@ -45,9 +46,8 @@ class Written:
         lines = [_line(label, value, printing.SHOWN_DIGITS) for label, value in named.items()]
         return cls(system.structure, title, lines)
 
-    @property
-    def formulas(self) -> Formulas:
-        pairs = (line.split(" = ", 1) for line in self.lines)
+    def formulas(self, beginning: str | tuple[str, ...] = "") -> Formulas:
+        pairs = (line.split(" = ", 1) for line in self.lines if line.startswith(beginning))
         names = self.structure.variables
         return {
             label: None if text == printing.FLEXIBLE else formulas.read(text, names)
@@ -57,8 +57,7 @@ class Written:
     @property
     def other_noise(self) -> dict[str, Formulas]:
         """The noise in those of the forms g, G and D that the equations do not have."""
-        states, given = self.structure.states, self.formulas
-        entries = {label: value for label, value in given.items() if label[:2] in ("g[", "G[")}
+        states, entries = self.structure.states, self.formulas(("g[", "G["))
         if not entries or None in entries.values():
             return {}
         by_covariance = next(iter(entries))[0] == "G"
@@ -72,8 +71,9 @@ class Written:
                 noise[states.index(row), int(column or 1) - 1] = value
         own = Expressions((), sympy.zeros(len(states), 1), noise, by_covariance)
         forms = {} if by_covariance else {"G": own.G}
-        # The Cholesky factor of a G that is full and varies would run to pages.
-        if by_covariance and (noise.is_diagonal() or not noise.free_symbols):
+        # The Cholesky factor of a full G would run to pages, unless it is small and constant.
+        is_short = len(states) <= MOST_FACTORED and not noise.free_symbols
+        if by_covariance and (noise.is_diagonal() or is_short):
             forms["g"] = own.g
         found = {kind: _entries(kind, matrix, states) for kind, matrix in forms.items()}
         return {
@@ -105,7 +105,7 @@ class Written:
         names = {formulas.symbol(name): _latex_name(name) for name in self.structure.variables}
         rows = [rf"&\text{{{self.title}:}}"] if self.title else []
         others = {k: v for entries in self.other_noise.values() for k, v in entries.items()}
-        for label, value in (self.formulas | others).items():
+        for label, value in (self.formulas() | others).items():
             letter, *indices = re.split(r"[\[,]", label.rstrip("]"))
             below = ",".join([*filter(None, [letter[1:]]), *map(_latex_name, indices)])
             right = r"\text{a smooth function}"
