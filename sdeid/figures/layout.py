@@ -69,8 +69,8 @@ def _margins(axes: Axes) -> tuple[float, float, float, float]:
     beside, raised = _tick_width(axes.yaxis, MOST_TICKS - 1)
     left, below = TICK + beside, TICK + LINE * (1 + factor)
     inches = axes.figure.dpi_scale_trans
-    axes.xaxis.set_label_coords(0.5, 0, axes.transAxes + ScaledTranslation(0, -below, inches))  # type: ignore[arg-type]
-    axes.yaxis.set_label_coords(0, 0.5, axes.transAxes + ScaledTranslation(-left, 0, inches))  # type: ignore[arg-type]
+    axes.xaxis.set_label_coords(0.5, 0, axes.transAxes + ScaledTranslation(0, -below, inches))
+    axes.yaxis.set_label_coords(0, 0.5, axes.transAxes + ScaledTranslation(-left, 0, inches))
     above = _height(axes.title) + LINE * raised + GAP
     left, below = left + _height(axes.yaxis.label), below + _height(axes.xaxis.label)
     return left + GAP, across / 2 + GAP, above, below + GAP
