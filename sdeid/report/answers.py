@@ -26,8 +26,10 @@ def stable_state(stable: StableState) -> str:
     if stable.low and stable.high and stable.low != stable.high:
         ends = zip(where, stable.low, stable.high, strict=True)
         where = [f"{x} ± {(high - low) / 2:.2g}" for x, low, high in ends]
-    left = f", left for another after a mean time of {stable.escape}" if stable.escape else ""
-    return f"({', '.join(where)}){left}"
+    if stable.escape_time is None:
+        return f"({', '.join(where)})"
+    time = f"{stable.escape_time:.3g}" if stable.escape_low is None else stable.escape
+    return f"({', '.join(where)}), left for another after a mean time of {time}"
 
 
 def sentences(result: Result) -> Iterator[str]:

@@ -96,7 +96,9 @@ class Questions:
                     raise SdeidError(f"{error} {again}" if record.model else str(error)) from None
                 (log.warning if every else log.debug)("No %s: %s", name, error)
         held = answers.u | ({TIME: answers.t} if answers.frozen else {})
-        return answers.result, metrics | ({"held_at": held} if held else {})
+        if held and (metrics or asked or answers.result.assessment):
+            metrics["held_at"] = held
+        return answers.result, metrics
 
 
 QUESTION_KEYS = [field.name for field in fields(Questions)]
@@ -158,8 +160,8 @@ class _Answers:
             with contextlib.suppress(SdeidError):  # with jumps or no grid there is none
                 currents = self._held(sde.current, x).T
                 columns |= {f"current_{n}": j for n, j in zip(states, currents, strict=True)}
-            if asked.source and columns.keys() != {"potential"}:
-                columns["committor"] = self._held(sde.committor, x, asked.source, asked.target)
+                if asked.source:
+                    columns["committor"] = self._held(sde.committor, x, asked.source, asked.target)
         table = pd.DataFrame(np.column_stack([x, *columns.values()]), columns=[*shown, *columns])
         write_table(table, self.record.folder / "landscape.csv")
         return {}
