@@ -11,19 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdeid.analysis.individuals import draw_parameters
 from sdeid.analysis.residuals import ResidualDiagnostics
 from sdeid.analysis.uncertainty import covariance_root
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError, require_count
 from sdeid.learners.estimate import Estimate
-from sdeid.models.extrapolation import continued
+from sdeid.models.extrapolation import continued, holds_far_away
 from sdeid.models.fitted import FittedSDE
 from sdeid.resources import require_memory
 from sdeid.sde.inputs import InputPath, input_columns
 from sdeid.sde.latent import drawn
 from sdeid.sde.latent_paths import LatentPaths
 from sdeid.sde.matrices import clipped_cholesky
-from sdeid.sde.simulation import Simulator, seeded, wiener
+from sdeid.sde.simulation import Simulator, require_survivors, seeded, wiener
 from sdeid.statespace.marginals import LONG_STEP, Marginals
 from sdeid.statespace.measuring import measured
 from sdeid.statespace.model import StateSpaceModel
@@ -32,6 +33,8 @@ from sdeid.statespace.present import FilterSettings, Present
 RESOLUTION = 0.4  # the step, in the model's shortest usual time scale
 FIRST_STEPS = 4  # in the first usual step, over which a position's spread is still growing as t³
 EXPOSURE_POINTS = 4
+FEW_SURVIVORS = 0.05
+REACH = 0.5  # of the data's range, beyond which a path has run off
 ENOUGH_STEPS, MOST_STEPS = 500, 100_000
 
 
@@ -46,7 +49,9 @@ class Forecaster:
         """(times, paths, recorded states). The times are on the data's own clock."""
         require_count("paths", paths, most=10**7)
         require_count("seed", seed, least=0)
-        model, now = self._around(past), past.origin + float(past.times[-1])
+        generator, now = seeded([seed, 1], past.times.device), past.origin + float(past.times[-1])
+        model, sde = self._with_own_parameters(past, paths, generator)
+        model = _around(model, past)
         structure, recorded, d = (
             model.sde.structure,
             len(past.states),
@@ -59,13 +64,12 @@ class Forecaster:
             "The forecast",
             "Ask for fewer paths or times.",
         )
-        settings, generator = self._settings(model, past), seeded([seed, 1], leads.device)
+        settings = self._settings(model, past)
         present = Present.of(model, past, settings)
         normals = torch.randn(d, paths, generator=generator, dtype=torch.float64)
         x = present.mean + clipped_cholesky(present.covariance)[..., 0] @ normals
         for wall in structure.walls:
             wall.bounce(x)
-        sde = self._with_own_parameters(paths, generator)
         latent = LatentPaths(sde, generator) if sde.latent else None
         if latent and present.chain is not None:
             latent.states = drawn(present.chain.expand(paths, -1), generator)
@@ -91,9 +95,33 @@ class Forecaster:
         true = torch.stack(
             [torch.stack([kept[k][:recorded] for k in own]).mean(0) for own in places.tolist()], 1
         )
+        true = true[..., self._survivors(true, model.sde.box, generator)]
         return (
             measured(model.observation, true.flatten(1), generator).view_as(true).permute(1, 2, 0)
         )
+
+    def _survivors(self, true: Tensor, box: Tensor, generator: torch.Generator) -> Tensor:
+        """The paths, with a copy of another in place of each that ran off. A selected drift may
+        turn outward beyond the data, which never went there. If nearly all do, they stand."""
+        points = self.fitted.sde.structure.wrapped(true)
+        low, high = box[:, : len(true), None, None]
+        good = true.isfinite().all(1).all(0)
+        near = (
+            ((points >= low.lerp(high, -REACH)) & (points <= low.lerp(high, 1 + REACH)))
+            .all(1)
+            .all(0)
+        )
+        if not self._holds_far_away and near.double().mean() > FEW_SURVIVORS:
+            good = near
+        require_survivors(1 - float(good.double().mean()))
+        others = good.nonzero()[:, 0][
+            torch.randint(int(good.sum()), good.shape, generator=generator)
+        ]
+        return torch.arange(len(good)).where(good, others)
+
+    @functools.cached_property
+    def _holds_far_away(self) -> bool:
+        return holds_far_away(self.fitted.sde)
 
     def _leads(self, times: Tensor, now: float, past: Tracks) -> Tensor:
         leads = times.flatten() - now
@@ -109,16 +137,6 @@ class Forecaster:
     @functools.cached_property
     def _model(self) -> StateSpaceModel:
         return replace(self.fitted, sde=continued(self.fitted.sde))
-
-    def _around(self, past: Tracks) -> StateSpaceModel:
-        """The filter follows a model only near its box, so that must hold the past too."""
-        sde, values = self._model.sde, past.states
-        box = sde.box.clone()
-        box[0, : len(values)].clamp_max_(values.nan_to_num(math.inf).amin(1))
-        box[1, : len(values)].clamp_min_(values.nan_to_num(-math.inf).amax(1))
-        return (
-            self._model if box.equal(sde.box) else replace(self._model, sde=replace(sde, box=box))
-        )
 
     def _settings(self, model: StateSpaceModel, past: Tracks) -> FilterSettings:
         if self.estimate.filter:
@@ -149,18 +167,25 @@ class Forecaster:
         inner = [a + (b - a) * k / count for (a, b), count in pieces for k in range(1, count)]
         return torch.cat([marks, marks.new_tensor(inner)]).unique()
 
-    def _with_own_parameters(self, paths: int, generator: torch.Generator) -> FittedSDE:
+    def _with_own_parameters(
+        self, past: Tracks, paths: int, generator: torch.Generator
+    ) -> tuple[StateSpaceModel, FittedSDE]:
+        """The model to filter the past with, and the SDE in which each path has its own θ."""
         sde, root, averaged = self._uncertain
         if root is None:
-            return sde
+            return self._model, sde
         size, model = len(self.fitted.sde.theta()), self.fitted
         errors = root @ torch.randn(root.shape[1], paths, generator=generator, dtype=root.dtype)
+        if model.individuals:
+            model, own = draw_parameters(model, past, model.theta() + errors.T, generator)
+            shifts, sde = [(own - model.theta()).T[: len(model.sde.theta())]], continued(model.sde)
+            return replace(model, sde=sde), replace(sde, shifts=tuple(shifts))
         offsets = errors[model.offsets_span()].split(size) if sde.offsets is not None else ()
         shifts = [errors[:size], *(errors[:size] + offset for offset in offsets)]
         if (omitted := self.estimate.omitted) and averaged is not None:
             own = averaged[:, torch.randint(averaged.shape[1], (paths,), generator=generator)]
             shifts = [omitted.merged(model.sde, s + omitted.links @ own, own) for s in shifts]
-        return replace(sde, shifts=tuple(shifts))
+        return self._model, replace(sde, shifts=tuple(shifts))
 
     @functools.cached_property
     def _uncertain(self) -> tuple[FittedSDE, Tensor | None, Tensor | None]:
@@ -171,3 +196,11 @@ class Forecaster:
         if omitted:
             sde, averaged = omitted.added_to(sde, 0 * omitted.mean), omitted.averaged()
         return continued(sde), None if covariance is None else covariance_root(covariance), averaged
+
+
+def _around(model: StateSpaceModel, past: Tracks) -> StateSpaceModel:
+    """The filter follows a model only near its box, so that must hold the past too."""
+    box, values = model.sde.box.clone(), past.states
+    box[0, : len(values)].clamp_max_(values.nan_to_num(math.inf).amin(1))
+    box[1, : len(values)].clamp_min_(values.nan_to_num(-math.inf).amax(1))
+    return model if box.equal(model.sde.box) else replace(model, sde=replace(model.sde, box=box))

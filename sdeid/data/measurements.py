@@ -69,11 +69,14 @@ class Measurements:
     undeclared: tuple[str, ...]  # what is left to the data to show: "time", "angles", "walls"
     # The G of a walk that all tracks share, by state: its value, and low and high at 95%.
     shared_motion: dict[str, dict[str, float]] = field(default_factory=dict)
+    dated: bool = False  # whether the times are dates, which count from 1970
 
     @classmethod
-    def of(cls, source: Source, given: Structure | None = None) -> Measurements:
+    def of(
+        cls, source: Source, given: Structure | None = None, for_fit: bool = True
+    ) -> Measurements:
         """A `given` structure, a system's or a saved model's, takes the place of the declared."""
-        recording = _recording(source, given)
+        recording = _recording(source, given, for_fit)
         tracks, states, notes = recording.tracks, recording.states, list(recording.notes)
         undeclared: tuple[str, ...]
         if given:
@@ -112,7 +115,7 @@ class Measurements:
             notes.append(f"Dropped {spikes:,} row(s) that leap far out and straight back.")
         if not given:
             _require_within(tracks, structure)
-        data = cls(tracks, structure, labels, notes, undeclared)  # type: ignore[arg-type]
+        data = cls(tracks, structure, labels, notes, undeclared, dated=recording.dated)  # type: ignore[arg-type]
         # A stage displaces positions, whereas a Hamiltonian's paths may share their noise.
         if source.looks_for("shared_motion") and structure.noises and not structure.hamiltonian:
             return data._without_shared_motion()
@@ -138,14 +141,14 @@ class Measurements:
         return replace(self, tracks=tracks, notes=notes, shared_motion=shared)
 
 
-def _recording(source: Source, given: Structure | None) -> Recording:
+def _recording(source: Source, given: Structure | None, for_fit: bool) -> Recording:
     """What was read, without the rows and states that only follow from others."""
     from sdeid.data.reading import read  # late: only files need pandas
 
     columns, keys = source.reading_keys()
-    recording = read(source.data, source.dt, columns, source.layout, **keys)
+    recording = read(source.data, source.dt, columns, source.layout, for_fit=for_fit, **keys)
     # A path with no noise may well be straight.
-    if source.looks_for("filled") and (given or source).noises != 0:
+    if source.looks_for("filled") and for_fit and (given or source).noises != 0:
         tracks, rows, values = without_filled(recording.tracks)
         if rows or values:
             note = (

@@ -27,7 +27,9 @@ def result_of(fit: Progress, data: Measurements) -> Result:
 def reading_of(data: Measurements) -> Reading:
     tracks = data.tracks
     counts = tracks.starts, len(distinct_starts(data)), tracks.observations
-    return Reading(tuple(data.notes), tracks.usual_step, *counts, data.shared_motion)
+    return Reading(
+        tuple(data.notes), tracks.usual_step, *counts, data.shared_motion, tracks.digest()
+    )
 
 
 def distinct_starts(data: Measurements) -> torch.Tensor:
@@ -41,4 +43,4 @@ def assessed(result: Result, data: Measurements, seed: int, unseen: bool = False
     if result.model.noise_functions:
         checks = Checks.of(diagnostics, not result.estimate or result.estimate.converged, seed)
     assessment = Assessment.of(diagnostics, checks, result.parameter_uncertainty, unseen, seed)
-    return Assessed(replace(result, assessment=assessment), diagnostics, checks)
+    return Assessed(replace(result, assessment=assessment, measurements=data), diagnostics, checks)

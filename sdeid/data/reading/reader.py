@@ -41,13 +41,15 @@ def read(
             raise SdeidError(f"In {table.name}, {column} has no values. Choose another column.")
     states.offer_metres(roles, table, options.metres)
     rows = arrange(table, roles)
-    limits.require_steps(rows.first, table.name)
-    origin = clock.set_times(rows, roles, options.dt, table)
-    states.settle_constants(rows, roles, table)
+    limits.require_steps(rows.first, table.name, options.for_fit)
+    origin = clock.set_times(rows, roles, options, table)
+    if options.for_fit:
+        states.settle_constants(rows, roles, table)
     states.find_errors(columns.error, roles, table)
     _drop_unusable(rows, roles, table)
-    limits.require_steps(rows.first, table.name)
-    states.question(rows, roles, table)
+    limits.require_steps(rows.first, table.name, options.for_fit)
+    if options.for_fit:
+        states.question(rows, roles, table)
     return _record(rows, roles, table, options, origin)
 
 
@@ -139,6 +141,7 @@ def _record(rows: Rows, roles: Roles, table: Table, options: Options, origin: fl
         errors=_gathered(errors, rows, table).nan_to_num_().clamp_min_(0) if roles.errors else None,
         source_rows=torch.from_numpy(rows.index.astype(np.int32)),
         source_length=len(table.frame),
+        groups=dict(zip(ids, table.labels(roles.group, heads), strict=True)) if roles.group else {},
     )
     names = headings.formula_names([column.heading for column in variables], count)
     labels = {name: column.heading or name for name, column in zip(names, variables, strict=True)}
@@ -150,5 +153,5 @@ def _record(rows: Rows, roles: Roles, table: Table, options: Options, origin: fl
         roles.stamps.unit if roles.stamps and options.dt is None else "",
         tuple(_summary(rows, roles, table, options.layout in (None, "long"))),
         {name: table.periods[label] for name, label in labels.items() if label in table.periods},
-        dict(zip(ids, table.labels(roles.group, heads), strict=True)) if roles.group else {},
+        dated=bool(roles.stamps and roles.stamps.has_dates and options.dt is None),
     )

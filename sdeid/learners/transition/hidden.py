@@ -19,17 +19,22 @@ from sdeid.learners.transition import candidates
 from sdeid.learners.transition.candidates import Proposal, Specification
 from sdeid.learners.transition.fit import LOOSE, Fit
 from sdeid.learners.transition.memory import History, Memory, Start
+from sdeid.learners.transition.objective import HEAVY_TAILS, SLACK
 from sdeid.learners.transition.penalty import PART
-from sdeid.models.build import assemble
+from sdeid.models.build import assemble, bounding_box
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.sparse import Sparse, degrees
 from sdeid.models.terms import Terms
 from sdeid.sde import formulas
 from sdeid.sde.structure import Structure
 from sdeid.statespace.discretisation import Discretisation
+from sdeid.statespace.marginals import Marginals
 from sdeid.statespace.model import StateSpaceModel
+from sdeid.statespace.observation import MeasurementNoise
 
 MOST_STATES = 6  # recorded and hidden, up to which more are looked for
+MOST_DRIVERS = 2  # of one state
+REACH = 3.5  # deviations of a hidden state, that its box spans to each side
 FEWEST_ROWS = 50
 FLEETING = math.exp(-2.5)  # the persistence over a step below which a rate cannot be found
 INERTIAL = 0.5  # the pole up to which memory may well be inertia, seen through measurement noise
@@ -54,18 +59,21 @@ class Unrecorded:
         simpler = list(candidates.inertia(fit, now, self.with_noise)) if self.inertia else []
         cost, dimension = PART + math.log(fit.point.count), fit.model.sde.structure.dimension
         room = min(self.most - len(now.hidden), MOST_STATES - dimension)
+        if dimension > len(fit.tracks.states) and _is_rough(fit):
+            room = 0
+        shown = [pair for pair in (memories(fit) if room > 0 else []) if pair[1].gain > cost]
         found = {
             state: memory
-            for state, memory in (memories(fit)[:room] if room > 0 else [])
-            if memory.gain > cost and memory.persistence > FLEETING
+            for state, memory in shown[:room]
+            if memory.persistence > FLEETING and now.hidden.count(state) < MOST_DRIVERS
         }
         promise = (1 - LOOSE) * sum(memory.gain - cost for memory in found.values())
-        noise = candidates.measurement_noise(fit, now) if found and self.with_noise else ()
-        if any(promise < CLEARLY * other.promise for other in noise):
-            promise = min(promise, PART)
+        if self.with_noise and shown:
+            yield from self._behind_noise(fit, now, [memory for _, memory in shown], promise, cost)
+        noisy = now.observation.get(MeasurementNoise)
         for proposal in simpler:
             poles = [found[x].pole for x in proposal.specification.inertial if x in found]
-            least = promise + 1 if poles and max(poles) < INERTIAL else 0
+            least = promise + 1 if poles and (noisy or max(poles) < INERTIAL) else 0
             yield proposal._replace(promise=max(proposal.promise, least))
         if found:
             name = "a further hidden state" if now.hidden else "a hidden state"
@@ -77,6 +85,21 @@ class Unrecorded:
             return None
         strongest = next((state for state, _ in memories(fit)), now.structure.states[0])
         return Proposal("a hidden state", math.inf, _with(now, (strongest,)))
+
+    def _behind_noise(
+        self, fit: Fit, now: Specification, shown: list[Memory], rival: float, cost: float
+    ) -> Iterator[Proposal]:
+        """Measurement noise masks a slower memory, or passes for one. So it is fitted first, and
+        judged together with any state that then shows."""
+        noises = candidates.measurement_noise(fit, now)
+        if not (noise := max(noises, key=lambda proposal: proposal.promise, default=None)):
+            return
+        masked = sum(max(0.0, memory.behind() - cost) for memory in shown)
+        if masked > cost or noise.promise < rival < CLEARLY * noise.promise:
+            promise = masked + sum(memory.gain for memory in shown)
+            yield noise._replace(
+                name=f"{noise.name}, and what it masks", promise=promise, then=self
+            )
 
     def _fewer(self, fit: Fit, now: Specification) -> Iterator[Proposal]:
         """Without a hidden state that nothing moves; or with a velocity in place of one, if the
@@ -117,6 +140,20 @@ def memories(fit: Fit) -> list[tuple[str, Memory]]:
     return sorted(found, key=lambda pair: -pair[1].gain)
 
 
+def admits_smooth_forms(fit: Fit) -> bool:
+    """A free function could not fix a hidden state's units. Nor does it settle over velocities in a
+    rough model, where each of its passes is many times dearer."""
+    structure = fit.model.sde.structure
+    return not (structure.hidden or (structure.known and _is_rough(fit)))
+
+
+def _is_rough(fit: Fit) -> bool:
+    """Whether its innovations are far from those of a diffusion, so that tests on them mislead."""
+    return (
+        not fit.converged or fit.point.dispersions[1] > HEAVY_TAILS or bool(fit.model.mixing_parts)
+    )
+
+
 def extends(new: Specification, old: Specification) -> bool:
     """Whether it adds hidden states, and keeps the others."""
     same = replace(new, observation=old.observation, hidden=new.hidden[: len(old.hidden)]) == old
@@ -135,15 +172,28 @@ def extended(fit: Fit, new: Specification) -> Fit:
         sde = _with_state(sde, state, found[state].start())
     model, count = StateSpaceModel(sde, new.observation), fit.point.count
     trial = fit.fitter.start(model, fit.tracks, Discretisation(rotation=1.0), fit.point.variances)
+    trial.passes.record = min(trial.passes.record, fit.point.loss)
     for _ in range(MOST_ROUNDS):
         trial = trial.solved(max(1, count / 5000))
-        if trial.point.loss > fit.point.loss:
-            break
-        # The hidden states' first guess, and the windows, follow the model.
-        trial = trial.restarted(trial.model)
+        if not trial.point.loss < fit.point.loss + count * SLACK:
+            return replace(trial, stalled=True)
+        # The hidden states' box, their first guess and the windows follow the model.
+        trial = trial.restarted(_reboxed(trial))
         if trial.remaining < max(1, count / 1000):
             break
     return trial
+
+
+def _reboxed(fit: Fit) -> StateSpaceModel:
+    """With a box that spans the hidden states' marginal law, and the filter's estimates of them."""
+    model, marginals = fit.model, Marginals.of(fit.tracks, fit.model)
+    d = model.sde.structure.dimension
+    hidden, box = slice(d - len(model.sde.structure.hidden), d), model.sde.box.clone()
+    reach = REACH * marginals.covariance.diagonal().sqrt()[:, None]
+    ends = [marginals.mean[:, None] + reach, marginals.mean[:, None] - reach]
+    seen = bounding_box(torch.cat([*ends, fit.point.probes.points[:d]], dim=1))
+    box[:, hidden] = seen[:, hidden].cpu()
+    return replace(model, sde=replace(model.sde, box=box))
 
 
 def _libraries(fit: Fit) -> tuple[Terms, ...]:
@@ -198,6 +248,10 @@ def _with_state(sde: FittedSDE, driven: str, start: Start) -> FittedSDE:
     for k, pair in enumerate(torch.tril_indices(len(drift), len(drift)).T.tolist()):
         factor = start.share ** (pair.count(place) / 2)
         entries[k] = replace(entries[k], theta=factor * entries[k].theta)
+        if start.dominant and place in pair:
+            entries[k] = terms(
+                list(entries[k].library), {"1": start.variance * (pair[0] == pair[1])}
+            )
     entries += [*[terms([], {})] * len(old.unknown), terms(["1"], {"1": start.hidden_variance})]
     return replace(assemble(structure, box, tuple(functions), tuple(entries)), latent=sde.latent)
 
