@@ -47,6 +47,8 @@ WELL = system("x", drift=["x - x^3"], diffusion=[0.5])
 TWO_WELLS = system("xy", drift=["x - x^3", "x - y"], diffusion=[[0.5, 0], [0, 0.5]])
 RING = system("x", math.pi, drift=["1 - 1.5*sin(x)"], diffusion=[1], angles=["x"])
 FOLD = system("x", domain={"x": [0, 2], "t": [0, 85]}, drift=["1 - t/100 - x^2"], diffusion=[0.15])
+PLAIN = dict.fromkeys(("hidden", "regimes", "jumps", "outliers", "volatility"), False)
+PLAIN_KEYS = [f"{key}=false" for key in PLAIN]
 POINTS = np.array([[0, 0], [1, 0], [-0.7, 1.3], [1.5, 1]])
 
 
@@ -134,7 +136,7 @@ def test_two_wells():
     np.testing.assert_allclose(found, exact[::100] / exact[-1], atol=2e-3)
     forth, back = TWO_WELLS.barriers(states=["x"])
     assert (*forth.start, *forth.saddle, *forth.end) == pytest.approx((-1, 0, 1), abs=0.01)
-    assert forth.height.value == back.height.value == pytest.approx(2, abs=1e-3)
+    assert [forth.height.value, back.height.value] == pytest.approx([2, 2], abs=1e-3)
 
 
 def test_curved_regions_and_walls():
@@ -249,7 +251,7 @@ def test_the_interval_of_a_square_covers_near_zero_too(length):
 
 
 def test_a_dropped_rotation_stays_in_the_interval(tmp_path):
-    sde = sdeid.fit(recording(gyrator(0.05), [0, 0], 200, 0.4, tracks=20))
+    sde = sdeid.fit(recording(gyrator(0.05), [0, 0], 200, 0.4, tracks=20), **PLAIN)
     rate = sde.entropy_production()
     assert rate.value == rate.low == 0
     assert 0.005 < rate.high < 0.1
@@ -261,7 +263,7 @@ def test_a_dropped_rotation_stays_in_the_interval(tmp_path):
 def test_a_run_answers_its_keys(sdeid_command, tmp_path):
     recording(WELL, [1], 500, 0.1, tracks=40).to_csv(tmp_path / "well.csv", index=False)
     asked = "source=x < -1", "target=x > 1", "quantities=[potential]", "plots=false"
-    run = sdeid_command("data=well.csv", *asked)
+    run = sdeid_command("data=well.csv", *asked, *PLAIN_KEYS)
     time, well = run.metrics["passage_time"], run.metrics["stable_states"][1]
     assert time["low"] < 41.03 < time["high"] < 3 * time["low"]
     assert well["low"][0] < 1 < well["high"][0]
@@ -282,7 +284,7 @@ def test_a_run_dates_a_tipping_point(sdeid_command, tmp_path):
     table = recording(FOLD, [1], 600, 0.125, tracks=10)
     table["t"] = pd.Timestamp("2000-01-01") + pd.to_timedelta(8 * table.t, "D")
     table.to_csv(tmp_path / "fold.csv", index=False)
-    run = sdeid_command("data=fold.csv", "before=2001-09-01", "hidden=0", "plots=false")
+    run = sdeid_command("data=fold.csv", "before=2001-09-01", *PLAIN_KEYS, "plots=false")
     time, truth = run.metrics["tipping_time"], 10957 + 800
     assert time["low"] < truth < time["high"] < time["low"] + 600
     assert run.metrics["tipping_chance"]["value"] < 0.1
