@@ -165,3 +165,8 @@ def test_inputs_have_defaults_and_go_by_name_or_order():
 def test_bad_systems_are_refused(keys, message):
     with pytest.raises(SdeidError, match=message):
         system("xy", **keys)
+
+
+def test_waves_in_two_periodic_states_may_share_a_number():
+    true = system("xy", drift=["sin(pi*x/6 + pi*y/6)", "cos(pi*x/6 - pi*y/6)"])
+    assert true.drift([[1.0, 2.0]])[0] == pytest.approx([1, 0.75**0.5])

@@ -32,8 +32,15 @@ class Program:
         names = sympy.numbered_symbols(cls=sympy.Dummy, real=True)
         shared, outputs = sympy.cse(list(expressions), symbols=names, ignore=[STEP])
         self._symbols = symbols
-        self._shared = [(name, _compile(expression)) for name, expression in shared]
-        self._outputs = [_compile(expression) for expression in outputs]
+        # A shared number, such as π/6, goes back in its places, since a symbol must be a tensor.
+        numbers: dict[sympy.Symbol, sympy.Expr] = {}
+        self._shared = []
+        for name, part in shared:
+            if (expression := part.xreplace(numbers)).is_number:
+                numbers[name] = expression
+            else:
+                self._shared.append((name, _compile(expression)))
+        self._outputs = [_compile(expression.xreplace(numbers)) for expression in outputs]
 
     def __call__(self, arguments: Sequence[Any]) -> Tensor:
         """One row for each expression, shaped like the first argument."""
