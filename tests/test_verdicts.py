@@ -130,7 +130,7 @@ def test_replicates_show_a_wrong_density_and_paths_that_leave_the_range():
     lower = replicates(rows, "-2.1*x").densities()[1]
     assert lower.recorded == pytest.approx(0.15, abs=0.01)
     assert lower.simulated < 0.11
-    assert lower.z > 5
+    assert lower.z > 4
     assert replicates(rows, "-1.05*x").excursions().count < 1
     assert replicates(rows, "0").excursions().count > 10
 

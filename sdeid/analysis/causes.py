@@ -11,6 +11,7 @@ from torch import Tensor
 from sdeid.analysis.residuals import ResidualDiagnostics
 from sdeid.chance import chi_squared_tail, critical_gain
 from sdeid.models.formula import Formula
+from sdeid.optim.levenberg_marquardt import inverse
 from sdeid.sde.chains import Volatility
 from sdeid.statespace.innovations import Innovations
 from sdeid.statespace.observation import MeasurementNoise
@@ -73,9 +74,13 @@ def of_tails(diagnostics: ResidualDiagnostics, far: float) -> Cause:
 
 
 def gain_of_spells(innovations: Innovations) -> float:
-    """In log-likelihood, if a residual's size were to follow that of the earlier ones. The row just
-    before is left out, since an outlier makes a pair of large residuals."""
-    sizes = _sizes(innovations)
+    """In log-likelihood, if a residual's size were to follow that of the earlier ones, beyond what
+    the states explain. The row just before is left out, since an outlier makes a pair."""
+    sizes, counted = _sizes(innovations), innovations.counted
+    states = innovations.origin[: len(sizes), counted]
+    ranks = states.argsort(1).argsort(1) / states.shape[1] - 0.5
+    powers = torch.cat([torch.ones_like(ranks[:1]), *(ranks**k for k in range(1, 5))]).to(sizes)
+    sizes[:, counted] -= sizes[:, counted] @ powers.T @ inverse(powers @ powers.T) @ powers
     scores = sum(sizes.roll(lag, 1) for lag in range(2, 2 + SPELL)) * sizes
     return float(scores.sum().clamp_min(0).square() / (2 * scores.square().sum() + 1e-300))
 

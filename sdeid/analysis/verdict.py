@@ -294,7 +294,7 @@ def _form(diagnostics: ResidualDiagnostics) -> Finding | None:
     variables = "state or the time" if model.structure.timed else "state"
     evidence = f"The residuals depend on the {variables}, so the form of {parts} is not right."
     # In a noisy spell the state goes far out, so that G seems to depend on it.
-    if causes.gain_of_spells(diagnostics.innovations) > drift.gain + noise.gain:
+    if causes.gain_of_spells(diagnostics.innovations) > (drift.gain + noise.gain) / 4:
         return Finding(evidence, causes.of_changing_noise(diagnostics))
     return Finding(evidence, causes.of_form(diagnostics))
 
