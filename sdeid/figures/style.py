@@ -6,7 +6,7 @@ import itertools
 import math
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import matplotlib
@@ -23,6 +23,8 @@ MODEL: dict[str, Any] = {"color": COLOURS[1], "linewidth": 1.4}
 DATA: dict[str, Any] = {"color": "black", "fmt": "o", "markersize": 2.5, "elinewidth": 0.7}
 GUIDE: dict[str, Any] = {"color": "0.6", "linewidth": 0.7, "zorder": 1}
 SHADE: dict[str, Any] = {"color": "0.9", "linewidth": 0, "zorder": 0}
+BAND: dict[str, Any] = {"alpha": 0.25, "linewidth": 0}
+WALL: dict[str, Any] = {"color": "0.45", "linewidth": 2.5, "zorder": 1}
 PANEL = (3.5, 2.8)  # inches
 MAX_STATES = 4  # shown side by side
 LINE = 28  # the characters that fit under a panel
@@ -64,12 +66,24 @@ def looks(names: Iterable[str]) -> list[dict[str, Any]]:
     return [{**(TRUE if name == "true" else next(others)), "label": name} for name in names]
 
 
+def regime_colour(k: int) -> str:
+    """The first is a lone model's."""
+    return (COLOURS[1], COLOURS[4], *COLOURS[2:4], COLOURS[5])[k % 5]
+
+
 def panels(
-    rows: int, columns: int, widen: float = 1, heighten: float = 1
+    rows: int, columns: int, widen: float = 1, heighten: float = 1, layout: Any = "constrained"
 ) -> tuple[Figure, np.ndarray]:
     size = (PANEL[0] * columns * widen, PANEL[1] * rows * heighten + 0.3)
-    figure = Figure(figsize=size, layout="constrained")
+    figure = Figure(figsize=size, layout=layout)
     return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def same_limits(axes: Sequence[Any] | np.ndarray, name: str) -> None:
+    """Give the panels one range of x or of y, which holds all of theirs."""
+    limits = np.array([getattr(panel, f"get_{name}lim")() for panel in axes])
+    for panel in axes:
+        getattr(panel, f"set_{name}lim")(limits.min(), limits.max())
 
 
 def padded_edges(low: float, high: float, bins: int, extra: int) -> np.ndarray:
@@ -109,6 +123,8 @@ def legend(figure: Figure) -> None:
         for axes in figure.axes
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
+    if not entries:
+        return
     labels = [wrapped(label, 2 * LINE, 2) for label in entries]
     widths = sorted((0.65 + 0.075 * min(len(label), 2 * LINE) for label in labels), reverse=True)
     columns = max(1, int((np.cumsum(widths) < figure.get_figwidth()).sum()))
@@ -127,14 +143,21 @@ def vector(figure: Figure, kind: str) -> bytes:
 
 
 def png(figure: Figure) -> bytes:
+    added = 0  # lines under the panels, which are not to come at their cost
     for axes in figure.axes:
-        for text, width in ((axes.xaxis.label, LINE), (axes.yaxis.label, 24), (axes.title, LINE)):
+        rows = getattr(axes.get_gridspec(), "nrows", 1)
+        beside = int(np.clip(figure.get_figheight() / rows / 0.1, 16, 24))  # characters
+        texts = (axes.xaxis.label, LINE), (axes.yaxis.label, beside), (axes.title, LINE)
+        before = axes.get_xlabel().count("\n")
+        for text, width in texts:
             text.set_text(wrapped(text.get_text(), width))
+        added = max(added, rows * (axes.get_xlabel().count("\n") - before))
         if axes.get_title():
             formatter = axes.yaxis.get_major_formatter()
             formatter.set_locs(list(axes.yaxis.get_majorticklocs()))
             if formatter.get_offset():  # a factor such as 1e−7 stands on the title's line
                 axes.title.set_y(1.07)
+    figure.set_figheight(figure.get_figheight() + 0.25 * added)
     buffer = io.BytesIO()
     # savefig would draw it twice.
     FigureCanvasAgg(figure).print_png(buffer, pil_kwargs={"compress_level": 3})
