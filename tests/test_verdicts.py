@@ -131,8 +131,8 @@ def test_replicates_show_a_wrong_density_and_paths_that_leave_the_range():
     assert lower.recorded == pytest.approx(0.15, abs=0.01)
     assert lower.simulated < 0.11
     assert lower.z > 4
-    assert replicates(rows, "-1.05*x").excursions().count < 1
-    assert replicates(rows, "0").excursions().count > 10
+    assert replicates(rows, "-1.05*x").excursions().paths < 1
+    assert replicates(rows, "0").excursions().paths > 10
 
 
 def test_right_models_of_walks_and_transients_agree_with_their_replicates():
@@ -141,4 +141,4 @@ def test_right_models_of_walks_and_transients_agree_with_their_replicates():
     for rows, drift in ((normal().cumsum(), "0"), (list(walks), "0"), (list(decays), "-k*x")):
         found = replicates(rows, drift)
         assert max(abs(d.z) for d in found.densities() + found.correlations()) < 4
-        assert found.excursions().count < 1
+        assert found.excursions().paths < 1

@@ -47,7 +47,7 @@ class Difference(NamedTuple):
 class Excursions(NamedTuple):
     state: int
     side: int  # 1 below the data's range, −1 above it
-    count: float  # in one replicate of the stretches
+    paths: float  # in one replicate of the stretches
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Replicates:
 
     def excursions(self) -> Excursions:
         """At the end of the data's range that most paths go far beyond. The recording did not, and
-        the chance of that is about exp(−count)."""
+        the chance of that is about exp(−paths)."""
         low, high = self.limits[..., None, None, None]
         room = MARGIN * (high - low)
         beyond = torch.stack([self.simulated < low - room, self.simulated > high + room])

@@ -36,8 +36,8 @@ def limits(tracks: Tracks, state: int, grain: float) -> tuple[float | None, floa
     """The lowest and the highest value, where rows pile up and the tracks leave it again."""
     tracks = tracks.some(MOST_ROWS)
     steps = tracks.states[state].unfold(0, 2, 1)[~tracks.first[1:]]
-    steps = steps[steps.isfinite().all(1)]
-    low, high = _lower_limit(*steps.T, grain), _lower_limit(*-steps.T, grain)
+    earlier, later = steps[steps.isfinite().all(1)].T
+    low, high = _lower_limit(earlier, later, grain), _lower_limit(-earlier, -later, grain)
     return low, None if high is None else -high
 
 
