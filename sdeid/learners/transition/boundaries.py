@@ -17,12 +17,13 @@ from sdeid.sde.walls import Wall
 from sdeid.statespace.boundaries import boundaries_of, noise_along
 from sdeid.statespace.bounded_step import Boundary
 from sdeid.statespace.innovations import Innovations
-from sdeid.statespace.observation import Clipping, EdgeBlur, FieldOfView, Rounding
+from sdeid.statespace.observation import Clipping, EdgeBlur, FieldOfView, MeasurementNoise, Rounding
 
 NEAREST = 50  # rows, which show the noise at the end of a range
 FEWEST_LEVELS = 5  # within a step of the end; fewer make the state a count
 VANISHING = 3.0  # G grows by more within two steps of where it dies out
-NUDGE, FARTHEST = 0.05, 0.5  # in deviations of a step: a finite difference, and Newton's step
+NUDGE = 0.05  # a finite difference: in deviations of a step, or as a share of a variance
+MOST_NUDGES = 10
 
 
 def walls_and_exits(fit: Fit, now: Specification) -> Iterator[Proposal]:
@@ -49,29 +50,46 @@ def walls_and_exits(fit: Fit, now: Specification) -> Iterator[Proposal]:
 def moved_boundaries(fit: Fit, now: Specification) -> Iterator[Proposal]:
     """Newton's step in each position. Where rows are inexact, the likelihood knows it better than
     the ends of their histogram do."""
-    if not fit.model.observation.hides_state:
+    boundaries = boundaries_of(fit.model)
+    if not (boundaries and fit.model.observation.hides_state):
         return
     recorded, promise, names = len(fit.tracks.states), 0.0, []
     start = replace(now, structure=fit.model.sde.structure, observation=fit.model.observation)
 
-    def loss(boundary: Boundary, shift: float) -> float:
-        new = _with(start, boundary._replace(position=boundary.position + shift), recorded)
+    def loss(new: Specification) -> float:
         sde = replace(fit.model.sde, structure=new.structure)
         model = replace(fit.model, sde=sde, observation=new.observation)
         return float(Innovations.of(fit.likelihood, model, fit.point.discretisation).loss.sum())
 
-    for boundary in boundaries_of(fit.model):
-        step = float(fit.point.variances[boundary.state].sqrt())
-        lower, middle, upper = (loss(boundary, k * NUDGE * step) for k in (-1, 0, 1))
-        slope, curvature = (upper - lower) / 2, max(upper + lower - 2 * middle, 1e-9)
-        nudges = max(-FARTHEST / NUDGE, min(FARTHEST / NUDGE, -slope / curvature))
-        if (gain := -nudges * (slope + nudges * curvature / 2)) > FURTHER:
-            digits = 2 - math.floor(math.log10(NUDGE * step))
-            position = round(boundary.position + nudges * NUDGE * step, digits)
+    # The edges show the noise better than the fit knows it, and its error would move them.
+    start = _noisier(start, _newton([loss(_noisier(start, k)) for k in (-1, 0, 1)])[0])
+    middle = loss(start)
+    for boundary in boundaries:
+        nudge = NUDGE * float(fit.point.variances[boundary.state].sqrt())
+        nearby = (boundary._replace(position=boundary.position + k * nudge) for k in (-1, 1))
+        lower, upper = (loss(_with(start, other, recorded)) for other in nearby)
+        nudges, gain = _newton([lower, middle, upper])
+        if gain > FURTHER:
+            position = round(boundary.position + nudges * nudge, 2 - math.floor(math.log10(nudge)))
             now = _with(now, moved := boundary._replace(position=position), recorded)
             promise += gain
             names.append(_name(moved, now.structure))
     yield Proposal(", ".join(names), promise, now)
+
+
+def _newton(losses: list[float]) -> tuple[float, float]:
+    """From the losses at −1, 0 and 1 nudges: the best number of nudges, and its gain."""
+    lower, middle, upper = losses
+    slope, curvature = (upper - lower) / 2, max(upper + lower - 2 * middle, 1e-9)
+    nudges = max(-MOST_NUDGES, min(MOST_NUDGES, -slope / curvature))
+    return nudges, -nudges * (slope + nudges * curvature / 2)
+
+
+def _noisier(now: Specification, nudges: float) -> Specification:
+    if not (noise := now.observation.get(MeasurementNoise)):
+        return now
+    noise = noise.with_parameters([v * (1 + NUDGE * nudges) for v in noise.parameters])
+    return replace(now, observation=now.observation.with_part(noise))
 
 
 def _boundary(fit: Fit, j: int, side: int) -> tuple[Boundary, Edge] | None:
