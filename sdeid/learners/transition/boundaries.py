@@ -11,7 +11,7 @@ from sdeid.data.edges import Edge, sharp_edge
 from sdeid.data.tracks import GOLDEN, Tracks
 from sdeid.learners.transition.candidates import Proposal, Specification
 from sdeid.learners.transition.fit import Fit
-from sdeid.learners.transition.penalty import FURTHER, PART
+from sdeid.learners.transition.penalty import PART
 from sdeid.sde.structure import Structure
 from sdeid.sde.walls import Wall
 from sdeid.statespace.boundaries import boundaries_of, noise_along
@@ -24,6 +24,7 @@ FEWEST_LEVELS = 5  # within a step of the end; fewer make the state a count
 VANISHING = 3.0  # G grows by more within two steps of where it dies out
 NUDGE = 0.05  # a finite difference: in deviations of a step, or as a share of a variance
 MOST_NUDGES = 10
+WORTH_MOVING = 1.0  # of log-likelihood: little, since a drift that stands in for a move hides it
 
 
 def walls_and_exits(fit: Fit, now: Specification) -> Iterator[Proposal]:
@@ -69,7 +70,7 @@ def moved_boundaries(fit: Fit, now: Specification) -> Iterator[Proposal]:
         nearby = (boundary._replace(position=boundary.position + k * nudge) for k in (-1, 1))
         lower, upper = (loss(_with(start, other, recorded)) for other in nearby)
         nudges, gain = _newton([lower, middle, upper])
-        if gain > FURTHER:
+        if gain > WORTH_MOVING:
             position = round(boundary.position + nudges * nudge, 2 - math.floor(math.log10(nudge)))
             now = _with(now, moved := boundary._replace(position=position), recorded)
             promise += gain
