@@ -153,31 +153,22 @@ class MarginalLikelihood(Likelihood):
         assert individuals
         centres, covariances = individuals.start(self.tracks, model.theta())
         design, responsive = individuals.design(self.tracks), conditional(model, ResponsiveSDE)
-        prior = (
-            individuals.coefficients[individuals.free].to(design),
-            individuals.covariance_among(self.tracks).to(design),
-        )
+        coefficients = individuals.coefficients[individuals.free].to(design)
+        spread = individuals.covariance_among(self.tracks).to(design)
         (powers, in_noise), least = _shapes(model), THINNEST * individuals.units.to(design)
         for _ in range(MOST_PASSES):
             around = Sites(centres, centres, covariances + least.square().diag(), powers)
             measured = self._pass(responsive, discretisation, around, in_noise)
-            mixed = MixedModel(measured.sites, design, *prior, centres)
+            mixed = MixedModel(measured.sites, design, coefficients, spread, centres)
             mixed = refitted(mixed) if measured.point.finite else mixed
-            prior, (step, wanted) = (
-                (mixed.coefficients, mixed.covariance),
-                mixed.transformed_moments(),
-            )
+            coefficients, spread = mixed.coefficients, mixed.covariance
+            step, wanted = mixed.transformed_moments()
             change = measured.informations @ (wanted - covariances)
-            moves = (step * times(measured.informations, step)).sum() / 2 + (
-                change * change.mT
-            ).sum() / 4
-            if not moves > TOLERANCE + TRACK_TOLERANCE * len(step):
+            moved = (step * times(measured.informations, step)).sum() / 2
+            if not moved + (change * change.mT).sum() / 4 > TOLERANCE + TRACK_TOLERANCE * len(step):
                 break
-            slopes = 1 + powers * step
-            centres, covariances = (
-                measured.sites.restored(step),
-                wanted / slopes[:, None] / slopes[..., None],
-            )
+            slopes, centres = 1 + powers * step, measured.sites.restored(step)
+            covariances = wanted / slopes[:, None] / slopes[..., None]
         else:  # what the sites promise that far away cannot be trusted
             doubt = measured.point.loss - (mixed.losses + measured.remainder).sum()
             measured = measured._replace(remainder=measured.remainder + doubt.relu() / len(step))
@@ -192,10 +183,9 @@ class MarginalLikelihood(Likelihood):
         # How the deviations follow the parameters: through their own tracks, and through B.
         kept = kept_share(informations, mixed.covariance)
         by_prior = kept.mT @ mixed.design
-        shared = inverse((by_prior.mT @ informations @ mixed.design).sum(0))
-        slopes = -mixed.covariance @ kept @ weighed - by_prior @ shared @ (
-            by_prior.mT @ weighed
-        ).sum(0)
+        precision = (by_prior.mT @ informations @ mixed.design).sum(0)
+        shared = inverse(precision) @ (by_prior.mT @ weighed).sum(0)
+        slopes = -mixed.covariance @ kept @ weighed - by_prior @ shared
         lost = crossed.flatten(1, 2).mT @ slopes.flatten(0, 1)
 
         old, free = model.individuals, mixed.coefficients
@@ -232,9 +222,8 @@ class MarginalLikelihood(Likelihood):
         """`around` has the covariances of w in place of the curvatures."""
         size, common, own = len(around.powers), *_columns(model)
         arms = size**0.5 * roots(around.curvatures)
-        arms = arms * (LONGEST_ARM / (around.powers[:, None] * arms).abs().amax(1, True)).clamp_max(
-            1
-        )
+        reach = (around.powers[:, None] * arms).abs().amax(1, keepdim=True)
+        arms = arms * (LONGEST_ARM / reach).clamp_max(1)
         nodes = torch.cat([arms, -arms], dim=2).permute(2, 0, 1)
         mean, table, losses = track_sums(self, model, discretisation, around.restored(nodes), own)
         point = self.evaluation(mean, model, discretisation)
