@@ -22,7 +22,6 @@ from sdeid.errors import SdeidError, require_count, unknown
 from sdeid.sde.base import SDE
 from sdeid.sde.clock import as_times
 from sdeid.sde.inputs import as_numbers
-from sdeid.sde.system import System
 
 
 class Analysable(SDE):
@@ -50,8 +49,12 @@ class Analysable(SDE):
     def potential(
         self, x: Any, u: Any = None, t: Any = None, states: Sequence[str] | None = None
     ) -> Any:
-        """−ln of the stationary density, zero at its minimum: (n, d) to (n,). With `states`, it is
-        that of their marginal density. It is infinite where the density is too small to resolve."""
+        """−ln of the stationary density, zero at its minimum: (n, d) to (n,). It is infinite where
+        the density is too small to resolve. With `states`, or with columns for the recorded states
+        alone, it is that of their marginal density."""
+        recorded = self.structure.without_hidden(velocities=True).states
+        if states is None and as_numbers(x, "The states").shape[-1:] == (len(recorded),):
+            states = recorded
         sde, kept = Held(self, u, t), self._indices(states)
 
         def compute(points: Array) -> Array:
@@ -176,10 +179,6 @@ class Analysable(SDE):
         values = compute(torch.atleast_2d(rows).detach().cpu().double().numpy().T)
         values = values if rows.ndim == 2 else values[0]
         return torch.as_tensor(values, device=x.device) if isinstance(x, Tensor) else values
-
-
-class TrueSystem(System, Analysable):
-    """A system given by formulas, as `sdeid.system` returns it."""
 
 
 def _regions(sde: Held, source: str, target: str) -> tuple[Region, Region]:

@@ -153,4 +153,5 @@ def _record(rows: Rows, roles: Roles, table: Table, options: Options, origin: fl
         roles.stamps.unit if roles.stamps and options.dt is None else "",
         tuple(_summary(rows, roles, table, options.layout in (None, "long"))),
         {name: table.periods[label] for name, label in labels.items() if label in table.periods},
+        dated=bool(roles.stamps and roles.stamps.has_dates and options.dt is None),
     )

@@ -3,17 +3,19 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from sdeid.report import style
-from sdeid.statespace.individuals import Spread
+from sdeid.figures import style
+from sdeid.figures.scene import Scene
 
 MOST_TRACKS = 150  # of each group; more are thinned evenly in rank
 
 
-def individuals_figure(spread: Spread) -> Figure:
+def individuals_figure(scene: Scene) -> Figure | None:
     """The tracks in the order of their values, group by group, over each group's median."""
+    if not (spread := scene.evidence and scene.evidence.forecaster.estimate.spread):
+        return None
     groups = spread.individuals.covariates.groups
     labels = np.array(spread.track_groups if groups else [""] * len(spread.tracks))
-    figure, axes = style.panels(len(spread.names), 1, widen=2.2)
+    figure, axes = style.panels(len(spread.names), 1, widen=2.6)
     for k, (panel,) in enumerate(axes):
         middles, start = [], 0.0
         for group, medians in zip(groups or ("",), spread.group_values.numpy(), strict=True):
