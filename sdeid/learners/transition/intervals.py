@@ -28,6 +28,8 @@ def covariance(fit: Fit) -> Tensor:
     directions = model.directions(model.chosen())
     slope = directions.T @ information @ directions
     curved = discretisation.rate > FINE or boundaries_of(model)
+    # Where states are hidden, the responses are all but complete, and each difference is dear.
+    curved = curved and model.sde.structure.dimension == len(fit.tracks.states)
     if curved and 0 < len(slope) <= MOST_SLOPES and not model.mixing_parts:
         slope = _true_slope(fit, model, directions, slope)
     bread = inverse(more * slope + directions.T @ precision @ directions)
