@@ -41,7 +41,8 @@ def readings(model: FittedSDE, inertial: bool) -> list[str]:
         if causes:
             lines.append(
                 f"The data cannot tell inertia in {name} from a first-order process "
-                f"{', or '.join(causes)}. order=2 states inertia, and hidden=1 the other."
+                f"{', or '.join(causes)}. order=2 states inertia, and hidden=1 the other"
+                f"{', with the filter written in model.drift' if filtered else ''}."
             )
     for name, driven in structure.hidden.items():
         row = model.reported_rows[len(structure.unknown) :][

@@ -27,7 +27,7 @@ def covariance(fit: Fit) -> Tensor:
     more, precision = whole.count / some.count, fit.prior.precision[fit.model.kept()].diag()
     directions = model.directions(model.chosen())
     slope = directions.T @ information @ directions
-    curved = discretisation.rate > FINE or boundaries_of(model)
+    curved = discretisation.rate > FINE or boundaries_of(model) or model.observation.censors
     # Where states are hidden, the responses are all but complete, and each difference is dear.
     curved = curved and model.sde.structure.dimension == len(fit.tracks.states)
     if curved and 0 < len(slope) <= MOST_SLOPES and not model.mixing_parts:
