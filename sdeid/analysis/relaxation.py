@@ -1,5 +1,6 @@
 """What the data fix of a model with unrecorded states: its rates, and which readings fit alike."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -48,10 +49,17 @@ def modes(model: FittedSDE) -> list[Mode]:
         gradient[:, k] = (eigenvalues(theta + move) - values).real / steps[k]
     reaches = Z95 * ((gradient @ covariance) * gradient).sum(1).clamp_min(0).sqrt()
     return [
-        Mode(value.real + 0.0, value.real - reach, value.real + reach, value.imag)
+        Mode(value.real + 0.0, *_interval(value.real, reach), value.imag)
         for value, reach in zip(values.tolist(), reaches.tolist(), strict=True)
         if value.imag >= 0
     ]
+
+
+def _interval(rate: float, reach: float) -> tuple[float, float]:
+    """A rate's error grows with its size, so one clear of zero is taken by its logarithm."""
+    if rate <= reach:
+        return rate - reach, rate + reach
+    return rate * math.exp(-reach / rate), rate * math.exp(reach / rate)
 
 
 def first_order_times(model: FittedSDE, position: str) -> tuple[float | None, float | None]:

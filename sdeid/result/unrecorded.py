@@ -24,7 +24,9 @@ def sentences(model: FittedSDE, inertial: bool) -> list[str]:
             "units nor their origins. hidden=0 fits it without."
         )
     if found := _modes(model, inertial):
-        lines.append(f"The relaxation rates are {', '.join(map(_worded, found))}.")
+        lines.append(
+            f"The relaxation rates, with 95% intervals, are {'; '.join(map(_worded, found))}."
+        )
     return lines
 
 
@@ -78,5 +80,5 @@ def _modes(model: FittedSDE, inertial: bool) -> list[Mode]:
 
 
 def _worded(mode: Mode) -> str:
-    text = f"{mode.rate:.4g} ± {mode.high - mode.rate:.2g}"
-    return f"{text} (with a period of {math.tau / mode.frequency:.4g})" if mode.frequency else text
+    text = f"{mode.rate:.4g} ({mode.low:.3g} to {mode.high:.3g})"
+    return f"{text} with a period of {math.tau / mode.frequency:.4g}" if mode.frequency else text

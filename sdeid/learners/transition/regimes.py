@@ -54,6 +54,9 @@ def hidden_chain(
     chain, demanded = now.latent.chain, bool(regimes and regimes > 1) or volatility is True
     if not can_mix(fit) or (chain and (demanded or isinstance(chain, Changes))):
         return
+    # Over several unrecorded states a chain's pass takes ten times as long as one without it.
+    if not demanded and fit.model.sde.structure.dimension > len(fit.tracks.states) + 1:
+        return
     series = Series.of(fit.innovations, fit.model.sde)
     sizes, drifts = series.persists(series.size_signs), series.persists(series.drift_signs)
     # A chain may have stood in for a part that was found after it.
