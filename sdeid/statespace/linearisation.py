@@ -46,16 +46,19 @@ class Linearisation(NamedTuple):
         return whole[d:, d:].T, whole[d:, d:].T @ whole[:d, d:]
 
     def memory(self, start: Tensor, errors: Tensor, step: float) -> int:
-        """The rows after which Kalman's filter has forgotten a first guess of this covariance. The
-        first states are recorded, with these variances of error."""
+        """The rows after which Kalman's filter, begun from this covariance, predicts as well as it
+        ever will. The first states are recorded, with these variances of error."""
         (flow, added), seen = self.transition(step), len(errors)
-        covariance, inherited = start, start
-        for rows in range(LONGEST_MEMORY):
+        covariance, variances = start, []
+        for _ in range(2 * LONGEST_MEMORY):
             innovation = covariance[:seen, :seen] + errors.diag()
-            if not (inherited.diagonal()[:seen] > FORGOTTEN * innovation.diagonal()).any():
-                return rows
+            variances.append(innovation.diagonal())
+            if len(variances) > 3 and torch.allclose(
+                variances[-1], variances[-3], FORGOTTEN / 30, 0
+            ):
+                break
             gain = flow @ torch.linalg.solve_ex(innovation, covariance[:seen])[0].T
             kept = torch.cat([flow[:, :seen] - gain, flow[:, seen:]], dim=1)
             covariance = kept @ covariance @ kept.T + gain * errors @ gain.T + added
-            inherited = kept @ inherited @ kept.T
-        return LONGEST_MEMORY
+        excess = ((torch.stack(variances) / variances[-1] - 1).abs() > FORGOTTEN).any(1)
+        return min(LONGEST_MEMORY, 1 + max(excess.nonzero()[:, 0].tolist(), default=0))

@@ -59,8 +59,9 @@ class Unrecorded:
         simpler = list(candidates.inertia(fit, now, self.with_noise)) if self.inertia else []
         cost, dimension = PART + math.log(fit.point.count), fit.model.sde.structure.dimension
         room = min(self.most - len(now.hidden), MOST_STATES - dimension)
-        if dimension > len(fit.tracks.states) and _is_rough(fit):
-            room = 0
+        if dimension > len(fit.tracks.states):
+            cost += SLACK * fit.point.count  # the filter's own approximations leave some memory
+            room = 0 if _is_rough(fit) else room
         shown = [pair for pair in (memories(fit) if room > 0 else []) if pair[1].gain > cost]
         found = {
             state: memory
