@@ -12,6 +12,8 @@ from torch import Tensor
 from sdeid.sde.chains import Chain
 from sdeid.sde.parts import Bounds, Part
 
+LEAST_SPREAD = 1e-3  # of the jumps' sizes, over their mean
+
 
 @dataclass(frozen=True)
 class Jumps(Part):
@@ -33,7 +35,9 @@ class Jumps(Part):
 
     @property
     def bounds(self) -> Bounds:
-        free, positive = [(-math.inf, math.inf)], [(v / 10, math.inf) for v in self.variances]
+        sizes = zip(self.means, self.variances, strict=True)
+        positive = [(max(v / 10, min(v, (LEAST_SPREAD * m) ** 2)), math.inf) for m, v in sizes]
+        free = [(-math.inf, math.inf)]
         return [(self.rate / 10, math.inf), *free * len(self.means), *positive]
 
     @property
@@ -44,7 +48,8 @@ class Jumps(Part):
     def with_parameters(self, values: list[float]) -> Self:
         rate, *sizes = values
         count = len(self.states)
-        return replace(self, rate=rate, means=tuple(sizes[:count]), variances=tuple(sizes[count:]))
+        variances = tuple(max(0.0, variance) for variance in sizes[count:])
+        return replace(self, rate=rate, means=tuple(sizes[:count]), variances=variances)
 
     def add_to(self, x: Tensor, h: float, generator: torch.Generator) -> Tensor:
         """The states, (d, ...), after the jumps of a time h."""
