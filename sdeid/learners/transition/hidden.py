@@ -144,8 +144,12 @@ def memories(fit: Fit) -> list[tuple[str, Memory]]:
 def admits_smooth_forms(fit: Fit) -> bool:
     """A free function could not fix a hidden state's units. Nor does it settle over velocities in a
     rough model, where each of its passes is many times dearer."""
-    structure = fit.model.sde.structure
-    return not (structure.hidden or (structure.known and _is_rough(fit)))
+    return not (fit.model.sde.structure.hidden or is_precarious(fit))
+
+
+def is_precarious(fit: Fit) -> bool:
+    """Whether it is rough and has unrecorded states. A few rows then rule each track's score."""
+    return fit.model.sde.structure.dimension > len(fit.tracks.states) and _is_rough(fit)
 
 
 def _is_rough(fit: Fit) -> bool:

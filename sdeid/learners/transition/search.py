@@ -164,6 +164,8 @@ class Search:
         return selector.select(choice, lambda c: [*self._forms(c, others), *self._individuals(c)])
 
     def _individuals(self, choice: Choice) -> Iterator[Candidate[Choice]]:
+        if hidden.is_precarious(choice.fit):
+            return
         for name, promise, model, _ in self.variation.changes(choice.fit):
             fitted = functools.partial(_restarted, choice, model)
             yield Candidate(name, promise - choice.fit.unresolved, fitted)
