@@ -96,7 +96,10 @@ def hidden_chain(
         if gain > least:
             promise = UNTUNED * gain * series.weight - had
             yield Proposal(found.name, promise, _with(now, found), start)
-    if volatility or regimes in (0, 1):
+    # Regimes multiply the terms, and do not settle over unrecorded states where one set did not.
+    unrecorded = fit.model.sde.structure.dimension > len(fit.tracks.states)
+    unsteady = unrecorded and not demanded and (isinstance(chain, Volatility) or not fit.converged)
+    if volatility or regimes in (0, 1) or unsteady:
         return
     starts = [Start(own, own.size_signs[0]) for own in by_size]
     if drifts or demanded:
