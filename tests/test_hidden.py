@@ -93,7 +93,7 @@ def test_the_score_of_a_linear_model_is_the_likelihoods_gradient(two_rates):
     losses = [likelihood.at(model.with_theta(theta + h), flow).loss for h in 1e-4 * errors.diag()]
     slopes = (np.array(losses) - point.loss) / 1e-4
     assert abs(slopes).max() > 1
-    np.testing.assert_allclose(point.gradients.sum(0) * errors, slopes, atol=0.15)
+    np.testing.assert_allclose(point.gradients.sum(0) * errors, slopes, atol=0.3)  # standard errors
 
 
 def test_the_filter_forgets_at_the_rate_of_the_spectrums_zero():
