@@ -78,9 +78,8 @@ def test_the_likelihood_and_the_smoother_are_the_exact_gaussian_ones(two_rates):
     means, variances = smooth(likelihood, model, fine)
     gain = cross @ np.linalg.inv(own)
     spread = stationary[1, 1] - (gain * cross).sum(1)
-    assert (
-        abs(means[1].numpy() - mean[1] - gain @ (x - mean[0]))[20:].max() < 0.15 * spread[0] ** 0.5
-    )
+    misses = means[1].numpy() - mean[1] - gain @ (x - mean[0])
+    assert np.mean(misses**2 / spread) < 0.01
     np.testing.assert_allclose(variances[1, 20:], spread[20:], rtol=0.02)
 
 

@@ -155,7 +155,9 @@ def is_precarious(fit: Fit) -> bool:
 def _is_rough(fit: Fit) -> bool:
     """Whether its innovations are far from those of a diffusion, so that tests on them mislead."""
     return (
-        not fit.converged or fit.point.dispersions[1] > HEAVY_TAILS or bool(fit.model.mixing_parts)
+        not fit.converged
+        or float(fit.point.dispersions[1]) > HEAVY_TAILS
+        or bool(fit.model.mixing_parts)
     )
 
 
