@@ -149,7 +149,8 @@ def motion_blur(fit: Fit, now: Specification) -> Iterator[Proposal]:
     size, z = fit.innovations.lag_one_correlation()
     gains = (z * (BLUR[0] / size).clamp_max(1)).square() / 2
     # In data that are far from a diffusion anyway, a faint correlation is no sign of blur.
-    least = BEYOND_BLUR if fit.point.dispersions[1] > HEAVY_TAILS else 0
+    is_far = fit.point.dispersions[1] > HEAVY_TAILS or fit.model.mixing_parts
+    least = BEYOND_BLUR if is_far else 0
     shown = (size > least) & (gains > PART) & fit.innovations.noisy()
     if not shown.any():
         return

@@ -60,7 +60,8 @@ class Passes:
             if self.sampled and point.finite and not (point.strayed or model.mixing_parts):
                 self._anchor, self._before = point, None
         hidden = model.sde.structure.dimension > len(self.likelihood.tracks.states)
-        if hidden or model.observation.get(VaryingNoise):
+        mixed = model.mixing_parts and self.likelihood.lead
+        if hidden or mixed or model.observation.get(VaryingNoise):
             self._note(point)
         self.report(point)
         return point
