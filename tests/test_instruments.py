@@ -148,7 +148,9 @@ def test_a_short_track_off_centre_mostly_keeps_its_restoring_drift():
 
 
 def test_a_set_point_that_moves_is_a_changing_process():
-    summary = sdeid.fit(relaxing(6000) + 1.2 * (np.arange(6000) > 3000), 0.2, regimes=0).summary
+    summary = sdeid.fit(
+        relaxing(6000) + 1.2 * (np.arange(6000) > 3000), 0.2, regimes=0, hidden=0
+    ).summary
     assert "changing" in summary["problems"]
 
 

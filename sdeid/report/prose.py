@@ -80,5 +80,5 @@ def print_sections(shown: list[Section]) -> None:
 
 
 def _trial(trial: Trial) -> str:
-    gain = "diverged" if trial.gain is None else f"{trial.gain:+.1f}"
+    gain = "given up" if trial.gain is None else f"{trial.gain:+.1f}"
     return f"{trial.name}: {gain}, {'taken' if trial.accepted else 'not taken'}"

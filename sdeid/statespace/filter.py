@@ -353,8 +353,8 @@ class Filter:
             zero = covariance.new_zeros(())
             others = marginals.mean[states, None], covariance[..., None], zero, zero
             end = Carried(*(a.where(followed, b) for a, b in zip(end, others, strict=True)))
-        # Beyond the data a polynomial G can be negative, and the filter cannot go on from that.
-        if self.recursive and not (diagonal(end.covariance) >= 0).all():
+        # A polynomial G can be indefinite in places, and the filter cannot go on from that.
+        if self.recursive:
             return end._replace(covariance=outer(clipped_cholesky(end.covariance)))
         return end
 

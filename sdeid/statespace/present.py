@@ -64,5 +64,5 @@ class Present(NamedTuple):
         passes = likelihood.mixture(model, settings.discretisation)
         steps = (passes.filter if model.mixing_parts else filter).steps(likelihood.windows)
         *_, last = steps
-        mean, covariance = last.updated()
+        mean, covariance = filter.within_reach(last.updated())
         return cls(mean, covariance, chances)

@@ -21,6 +21,7 @@ from sdeid.learners.transition.candidates import (
     with_fewer_errors,
 )
 from sdeid.learners.transition.confinement import explodes, of_lower_degree
+from sdeid.learners.transition.effort import Effort, pass_cost
 from sdeid.learners.transition.fit import Fit, Fitter
 from sdeid.learners.transition.individuals import Variation
 from sdeid.learners.transition.initial import data_box, initial_guess
@@ -83,6 +84,7 @@ class Search:
     demands: list[Proposer]  # of the parts that the user asked for, whatever they gain
     unrecorded: hidden.Unrecorded
     variation: Variation
+    effort: Effort  # which counts the fitter's passes
     selector: Selector = field(default_factory=Selector)
 
     def run(self) -> Choice:
@@ -95,9 +97,9 @@ class Search:
         for demand in self.demands:
             proposals = demand(choice.fit, choice.specification)
             choice = self._proposed(choice, max(proposals, key=lambda p: p.promise))
-        choice = self.selector.select(choice, self._parts)
+        choice = self.selector.select(choice, self._affordable)
         while more := self.unrecorded.required(choice.fit, choice.specification):
-            choice = self.selector.select(self._proposed(choice, more), self._parts)
+            choice = self.selector.select(self._proposed(choice, more), self._affordable)
         if self._pilot_will_do:
             return self._on_all_rows(choice)
         final = self._requested(choice)
@@ -146,7 +148,9 @@ class Search:
     def _on_all_rows(self, choice: Choice) -> Choice:
         if choice.fit.tracks is self.fitter.tracks:
             return choice
-        return self.selector.select(_moved(choice, self.fitter.tracks), self._parts)
+        choice = _moved(choice, self.fitter.tracks)
+        self.effort.renew()
+        return self.selector.select(choice, self._affordable)
 
     def _requested(self, pilot: Choice) -> Choice:
         """The model that was asked for, on all the rows."""
@@ -176,6 +180,14 @@ class Search:
         lost = choice.fit.model.individuals and not (model.individuals or model.mixing_parts)
         return Selector().select(trial, self._individuals) if lost else trial
 
+    def _affordable(self, choice: Choice) -> Iterator[Candidate[Choice]]:
+        if any(trial.accepted for trial in self.selector.trials):
+            self.effort.begin_limit()
+        model = choice.fit.model
+        if self.effort.affords(pass_cost(choice.fit.point, model.sde.latent, model.observation)):
+            for candidate in self._parts(choice):
+                yield replace(candidate, fit=functools.partial(self.effort.trial, candidate.fit))
+
     def _parts(self, choice: Choice) -> Iterator[Candidate[Choice]]:
         fit = choice.fit
         yield from self._forms(choice, self._flexible)
@@ -196,6 +208,9 @@ class Search:
 
     def _candidates(self, choice: Choice, propose: Proposer) -> Iterator[Candidate[Choice]]:
         for proposal in propose(choice.fit, choice.specification):
+            new = proposal.specification
+            if not self.effort.affords(pass_cost(choice.fit.point, new.latent, new.observation)):
+                continue
             yield Candidate(
                 proposal.name,
                 proposal.promise - choice.fit.unresolved,

@@ -27,6 +27,7 @@ ITERATIONS = 25  # of expectation–maximisation
 FAR = 3.0  # deviations, beyond which a row starts in the tail
 MOST_SHARE = 0.3  # of the rows; events that are more common pass for a diffusion
 CLOSURE_DOUBT = 2.0  # the factor within which the cumulants give a transition's own tails
+SPELL, CLUSTERED = 50, 2.5  # rows, and the variance of their counts of leaps over Poisson's
 USUAL_SIZE = 0.6745  # the median size of a standard normal variable
 
 
@@ -57,7 +58,7 @@ def heavy_tails(
     means, squares = (weights * moves).sum(1), (weights * moves.square()).sum(1)
     squares = squares.maximum(series.mean(moves.square())[:, 0])
     start = functools.partial(_with_lighter_noise, tail.factors.clamp_max(1))
-    returns, variances = _returns(fit)
+    returns, variances, clustered = _returns(fit)
 
     if wants_outliers and (outliers or (returns and (promise > 0 or now.latent.jumps))):
         observation = now.observation.with_part(
@@ -69,6 +70,8 @@ def heavy_tails(
         # As jumps, each would be two events and not one.
         sizes = float((squares / series.mean(moves.square())[:, 0] / tail.factors).log().sum())
         spared = returns * (math.log(fit.point.count / max(returns, 1)) + sizes)
+        # Outliers are independent. Errors that come in spells are more likely to follow the state.
+        spared = 0 if clustered else spared
         specification = replace(now, observation=observation)
         yield Proposal(Outliers.name, max(tail.gain, 0) - cost + spared, specification, start)
     if wants_jumps:
@@ -140,9 +143,9 @@ def _own_tails(fit: Fit) -> float:
     return float(divergences.nan_to_num(0).clamp(0, 1).sum(0).mean())
 
 
-def _returns(fit: Fit) -> tuple[int, Tensor]:
+def _returns(fit: Fit) -> tuple[int, Tensor, bool]:
     """How many more rows leap and come straight back than leap on, or 0 if chance could give that;
-    and the mean square of their leaps."""
+    the mean square of their leaps; and whether they come in spells."""
     changes = fit.tracks.changes() / fit.tracks.steps.clamp_min(fit.tracks.usual_step).sqrt()
     sizes = changes.abs().nanmedian(1, keepdim=True).values / USUAL_SIZE
     products = changes[:, 1:] * changes[:, :-1]
@@ -150,7 +153,10 @@ def _returns(fit: Fit) -> tuple[int, Tensor]:
     back, on = (far & (products < 0)).any(0), (far & (products > 0)).any(0)
     excess, both = int(back.sum() - on.sum()), int(back.sum() + on.sum())
     squares = (-products[:, back]).nanmean(1).nan_to_num(0).maximum(sizes[:, 0].square())
-    return excess * (excess > math.sqrt(2 * FURTHER * both)), squares * fit.tracks.usual_step
+    counts = back[: len(back) // SPELL * SPELL].view(-1, SPELL).double().sum(1)
+    clustered = len(counts) > 1 and bool(counts.var() > CLUSTERED * counts.mean())
+    excess = excess if excess > math.sqrt(2 * FURTHER * both) else 0
+    return excess, squares * fit.tracks.usual_step, clustered
 
 
 def _with_lighter_noise(factors: Tensor, model: StateSpaceModel) -> StateSpaceModel:
