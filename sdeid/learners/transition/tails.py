@@ -70,10 +70,11 @@ def heavy_tails(
         # As jumps, each would be two events and not one.
         sizes = float((squares / series.mean(moves.square())[:, 0] / tail.factors).log().sum())
         spared = returns * (math.log(fit.point.count / max(returns, 1)) + sizes)
-        # Outliers are independent. Errors that come in spells are more likely to follow the state.
-        spared = 0 if clustered else spared
+        gain = max(tail.gain, 0) - cost + spared
+        # Outliers are independent. Errors that come in spells may follow the state, so that and
+        # every other cause is tried first.
         specification = replace(now, observation=observation)
-        yield Proposal(Outliers.name, max(tail.gain, 0) - cost + spared, specification, start)
+        yield Proposal(Outliers.name, min(gain, PART) if clustered else gain, specification, start)
     if wants_jumps:
         rate = share * series.count / float(fit.innovations.duration.sum())
         variances = (squares - means.square()).maximum(squares / 10)
