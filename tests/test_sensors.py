@@ -84,8 +84,9 @@ def test_errors_that_grow_with_the_state_are_not_a_varying_g():
 
 def test_relative_errors_do_not_pass_for_a_double_well():
     x = relaxing(10_000)
-    with pytest.warns(sdeid.FitWarning, match="cannot tell the two apart"):
-        sdeid.fit(x * (1 + 0.3 * np.random.default_rng(1).normal(size=len(x))), STEP)
+    seen = x * (1 + 0.3 * np.random.default_rng(1).normal(size=len(x)))
+    with pytest.warns(sdeid.FitWarning, match="does not fit"):
+        sdeid.fit(seen, STEP, model="sparse", regimes=0, hidden=0)
 
 
 def test_repeated_measurements_show_their_error():

@@ -97,7 +97,9 @@ def _located(sde: Held, uncertainty: Uncertainty) -> tuple[StableState, ...]:
     wells, widths = torch.from_numpy(sde.wells), sde.box.diff(dim=0)[0]
     if not wells.numel():
         return ()
-    inverses = linearised(sde.ito_drift, wells, widths)[1].inverse()
+    inverses, singular = torch.linalg.inv_ex(linearised(sde.ito_drift, wells, widths)[1])
+    if singular.any():  # a whole line of states is at rest, as under friction alone
+        return ()
 
     def moved(model: Held) -> Array:
         return (wells.T - (inverses @ model.ito_drift(wells).T[..., None])[..., 0]).numpy()

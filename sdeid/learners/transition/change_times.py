@@ -45,6 +45,8 @@ def change(fit: Fit, now: Specification) -> Iterator[Proposal]:
     if not found:
         return
     gain, regime, series, time, sides = max(found, key=lambda entry: entry[0])
+    if gain < whole.memory_gain:  # residuals with memory wander, and any cut would seem to gain
+        return
     # Beside the time and one term, the idle parameters gain something by chance.
     promise = (gain - PART - 3 * usual - 3 * len(series.values) / 2) * whole.weight
     # A chain that switches only once fits as well, and its criterion is only a little higher.

@@ -20,7 +20,7 @@ from sdeid.optim.levenberg_marquardt import inverse
 from sdeid.sde.latent import Jumps
 from sdeid.sde.matrices import diagonal
 from sdeid.statespace.model import StateSpaceModel
-from sdeid.statespace.observation import MeasurementNoise
+from sdeid.statespace.observation import MeasurementNoise, VaryingNoise
 from sdeid.statespace.outliers import Outliers
 
 ITERATIONS = 25  # of expectation–maximisation
@@ -59,6 +59,8 @@ def heavy_tails(
     squares = squares.maximum(series.mean(moves.square())[:, 0])
     start = functools.partial(_with_lighter_noise, tail.factors.clamp_max(1))
     returns, variances, clustered = _returns(fit)
+    if clustered and now.observation.get(VaryingNoise) and not (jumps or outliers):
+        return
 
     if wants_outliers and (outliers or (returns and (promise > 0 or now.latent.jumps))):
         observation = now.observation.with_part(
