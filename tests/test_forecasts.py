@@ -1,5 +1,6 @@
 """Forecasts, against the closed forms of linear processes."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -99,3 +100,21 @@ def test_the_command_writes_bands_for_each_track(sdeid_command, tmp_path):
     assert bands.groupby("track").t.max().tolist() == pytest.approx([30.9] * 3)
     widths = (bands.x_95 - bands.x_05)[bands.t > 30.85]
     assert widths.mean() == pytest.approx(3.29 * (0.125 * -np.expm1(-2)) ** 0.5, rel=0.15)
+
+
+def test_a_past_in_another_unit_of_time_is_converted():
+    dates = pd.date_range("2024-01-01", periods=3000, freq="h")
+    table = pd.DataFrame({"date": dates, "x": autoregression(3000)})
+    sde, daily = sdeid.fit(table), table[::24]
+    ahead = [daily.date.iloc[-1] + pd.Timedelta("5h")]
+    hourly = table[: daily.index[-1] + 1]
+    np.testing.assert_allclose(sde.forecast(daily, ahead, 20), sde.forecast(hourly, ahead, 20))
+
+
+def test_latex_keeps_the_digits_that_a_far_origin_needs():
+    sde = sdeid.fit(1550.125 + 0.01 * autoregression(3000), 0.1)
+    slope, level = (
+        re.search(r"- ([\d.]+) x", sde.latex()),
+        re.search(r"= ([\d.]+) -|\+ ([\d.]+)", sde.latex()),
+    )
+    assert float(level[1] or level[2]) / float(slope[1]) == pytest.approx(1550.125, abs=0.003)

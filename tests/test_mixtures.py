@@ -205,3 +205,12 @@ def test_a_part_can_be_demanded_or_ruled_out(switching):
 def test_a_system_with_a_faulty_chain_is_refused(keys, message):
     with pytest.raises(SdeidError, match=message):
         relaxing(**keys)
+
+
+def test_a_few_huge_jumps_of_one_size_leave_the_rest_alone():
+    table = recording(relaxing(), tracks=1, rows=4000)
+    since = table.t.to_numpy()[:, None] - [50.05, 150.05, 250.05, 350.05]
+    table["x"] += (90 * np.exp(-since.clip(0)) * (since > 0)).sum(1)
+    sde = sdeid.fit(table, drift="-k*x")
+    assert sde.summary["jump_mean"] == pytest.approx(90, rel=0.02)
+    assert sde.covariance([0.0])[0, 0] == pytest.approx(0.25, rel=0.1)

@@ -289,3 +289,25 @@ def test_a_run_dates_a_tipping_point(sdeid_command, tmp_path):
     assert time["low"] < truth < time["high"] < time["low"] + 600
     assert run.metrics["tipping_chance"]["value"] < 0.1
     assert "that is 2002-" in run.text
+
+
+def test_an_angles_region_may_be_written_from_zero_or_around_it():
+    keys = {"drift": ["-60*sin(pi*x/90)"], "diffusion": ["50"], "periodic": {"x": 360}}
+    ring = system("x", 180, **keys)
+    around = ring.passage_time("x > 170 or x < -170", "-10 < x < 10").value
+    assert ring.passage_time("170 < x < 190", "x > 350 or x < 10").value == pytest.approx(
+        around, 0.01
+    )
+
+
+def test_a_passage_to_where_the_data_never_were_says_so():
+    sde = sdeid.fit(recording(system("x", drift=["-x"], diffusion=["1"]), [0], 2000, 0.1))
+    with pytest.warns(sdeid.FitWarning, match="never reached x > 5"):
+        sde.passage_time("x < 0", "x > 5")
+
+
+def test_a_trend_towards_a_fold_is_no_hidden_state():
+    falling = system("x", drift=["1 - t/1000 - x^2"], diffusion=["0.15"])
+    sde = sdeid.fit(recording(falling, [1], 3500, 0.2, seed=1))
+    assert sde.structure.states == ("x",)
+    assert sde.summary["trend"]

@@ -15,6 +15,7 @@ from sdeid.statespace.observation import FieldOfView
 
 PATHS = 300
 MOST_STEPS = 1000
+FEWEST_ROWS = 10
 RESOLUTION = 0.3  # the step, in the model's shortest usual time scale
 NOISE_STEP = 0.015  # the variance that a step adds, over the data's
 CORE = 0.25  # of the distance between stable states: how near counts as having arrived
@@ -57,6 +58,7 @@ def simulate_like(
     if rows:
         gaps = tracks.steps[torch.randint(len(tracks.steps), (rows,), generator=generator)]
         step = min(step, usual) / 4
+        gaps = gaps[: max(FEWEST_ROWS, int(3 * MOST_STEPS * step / usual))]
     else:
         duration = float(tracks.steps.sum()) / tracks.starts
         step = min(step, max(duration / 200, usual))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +19,9 @@ from sdeid.analysis.landscape import Stationary
 from sdeid.analysis.regions import Region
 from sdeid.analysis.stable_states import StableState, stable_states
 from sdeid.analysis.uncertainty import Quantity, Uncertainty
-from sdeid.errors import SdeidError, require_count, unknown
+from sdeid.errors import FitWarning, SdeidError, require_count, unknown
 from sdeid.sde.base import SDE
+from sdeid.sde.boxes import volume_points
 from sdeid.sde.clock import as_times
 from sdeid.sde.inputs import as_numbers
 
@@ -95,6 +97,8 @@ class Analysable(SDE):
         """The mean time from arriving in the source to arriving in the target."""
         sde = Held(self, u, t)
         regions = _regions(sde, source, target)
+        if self.parameter_uncertainty.rank:
+            _warn_if_unvisited(sde, regions)
         return passage.passage_time(sde, *regions, self.parameter_uncertainty, seed)
 
     def transition_rate(
@@ -185,3 +189,14 @@ def _regions(sde: Held, source: str, target: str) -> tuple[Region, Region]:
     return Region.read(source, sde.structure, "source"), Region.read(
         target, sde.structure, "target"
     )
+
+
+def _warn_if_unvisited(sde: Held, regions: Iterable[Region]) -> None:
+    points = torch.cat([volume_points(sde.box, 4096), sde.box.T], dim=1).numpy()
+    for region in regions:
+        if not (region.level(points) <= 0).any():
+            message = (
+                f"The data never reached {region.text}. The answer extrapolates the fitted "
+                "equation, and its interval does not allow for that."
+            )
+            warnings.warn(message, FitWarning, stacklevel=3)

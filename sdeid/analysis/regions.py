@@ -24,6 +24,7 @@ class Region:
     text: str
     expression: sympy.Expr = field(repr=False)
     states: tuple[str, ...]
+    turns: tuple[tuple[int, float], ...] = ()  # the angles that it counts from 0, and their periods
 
     @classmethod
     def read(cls, text: object, structure: Structure, role: str) -> "Region":
@@ -31,11 +32,21 @@ class Region:
         if not isinstance(text, str) or len(text) > formulas.MAX_LENGTH:
             raise SdeidError(f"Give the {role} as an inequality in the states, {EXAMPLE}.")
         names = formulas.names(structure)
-        return cls(text, _level(text, names, role, 0), structure.states)
+        level, turns = _level(text, names, role, 0), []
+        for name in structure.angles:
+            x, period = formulas.symbol(name), structure.period(name)
+            sums = (part for part in level.atoms(sympy.Add) if part.free_symbols == {x})
+            bounds = [-s.subs(x, 0) / s.diff(x) for s in sums if s.diff(x).is_number]
+            if any(bound > period / 2 for bound in bounds):
+                turns.append((structure.states.index(name), period))
+        return cls(text, level, structure.states, tuple(turns))
 
     def level(self, x: Array) -> Array:
         """At the states (d, ...). Where the formula has no value, they are outside."""
-        values = self._program(torch.from_numpy(np.ascontiguousarray(x)).unbind())[0].numpy()
+        x = np.array(x, order="C")
+        for j, period in self.turns:
+            x[j] %= period
+        values = self._program(torch.from_numpy(x).unbind())[0].numpy()
         return np.nan_to_num(values, nan=1e30, posinf=1e30, neginf=-1e30)
 
     @functools.cached_property

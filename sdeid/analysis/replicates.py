@@ -190,7 +190,7 @@ def _rows(
     tracks, apart = diagnostics.tracks, gap * (count + 1)
     clock = tracks.times.diff(prepend=tracks.times[:1]).where(~tracks.first, apart).cumsum(0)
     wanted = clock[heads - 1] + gap * torch.arange(1, count + 1).to(clock)[:, None]
-    later = torch.searchsorted(clock, wanted).clamp(1, len(clock) - 1)
+    later = torch.searchsorted(clock, wanted.contiguous()).clamp(1, len(clock) - 1)
     rows = later - (wanted - clock[later - 1] < clock[later] - wanted).long()
     return rows, (clock[rows] - wanted).abs() <= tracks.usual_step / 2
 

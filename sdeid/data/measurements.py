@@ -15,6 +15,7 @@ from sdeid.data.shared_motion import without_shared_motion
 from sdeid.data.spikes import without_spikes
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError, require_count, require_positive, unknown
+from sdeid.sde.clock import SECONDS
 from sdeid.sde.definition import read_walls
 from sdeid.sde.structure import Structure
 from sdeid.sde.walls import Wall
@@ -82,6 +83,9 @@ class Measurements:
         if given:
             require_columns(states, recording.inputs, given)
             structure, undeclared = given, ()
+            if (units := (recording.time_unit, given.time_unit))[0] != units[1] and all(units):
+                tracks = _in_unit(tracks, *units)
+                notes.append(f"Converted the times from {units[0]} to the model's {units[1]}.")
             if states != given.states:
                 notes.append(f"Took {', '.join(states)} as the model's {', '.join(given.states)}.")
         else:
@@ -163,6 +167,15 @@ def _recording(source: Source, given: Structure | None, for_fit: bool) -> Record
     return (
         without_conserved(recording) if source.looks_for("conserved") and may_reduce else recording
     )
+
+
+def _in_unit(tracks: Tracks, own: str, wanted: str) -> Tracks:
+    if not {own, wanted} <= set(SECONDS):
+        raise SdeidError(
+            f"The data's times are in {own}, and the model's in {wanted}. Convert the column."
+        )
+    factor = SECONDS[own] / SECONDS[wanted]
+    return replace(tracks, times=factor * tracks.times, origin=factor * tracks.origin)
 
 
 def require_columns(states: tuple[str, ...], inputs: tuple[str, ...], given: Structure) -> None:

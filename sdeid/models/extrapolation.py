@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 import sympy
+import torch
 
 from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE
@@ -12,6 +13,7 @@ from sdeid.models.terms import Terms
 from sdeid.sde import formulas
 
 MARGIN = 0.1  # of the data's range, within which a drift's terms stay as they are
+TRENDING_MARGIN = 1.5
 
 Model = TypeVar("Model", bound=FittedSDE)
 
@@ -23,7 +25,10 @@ def continued(model: Model) -> Model:
     if not isinstance(model, FieldModel) or model.structure.gradient:
         return model
     low, high = model.box
-    wide = low.lerp(high, -MARGIN).tolist(), low.lerp(high, 1 + MARGIN).tolist()
+    # A trend may well carry the state off, as past a fold, so its terms hold much further.
+    margins = torch.full_like(low, MARGIN)
+    margins[: model.structure.dimension] = TRENDING_MARGIN if _has_trend(model) else MARGIN
+    wide = low.lerp(high, -margins).tolist(), low.lerp(high, 1 + margins).tolist()
 
     def clipped(function: Terms, ends: tuple[list[float], ...], growing: int) -> Terms:
         ranges = dict(zip(function.variables, zip(*ends, strict=True), strict=True))
@@ -43,7 +48,7 @@ def continued(model: Model) -> Model:
 
 
 def holds_far_away(model: FittedSDE) -> bool:
-    """Whether the drift is linear in the states, or is the user's own."""
+    """Whether the drift is linear in the states, is the user's own, or has a trend."""
     states = [formulas.symbol(name) for name in model.structure.states]
 
     def holds(function: Function) -> bool:
@@ -52,7 +57,12 @@ def holds_far_away(model: FittedSDE) -> bool:
         terms = (formulas.read(term, function.variables) for term in function.library)
         return not any(term.diff(x).has(*states) for term in terms for x in states)
 
-    return model.structure != model.structure.plain or all(map(holds, model.drift_functions))
+    has_form = model.structure != model.structure.plain or _has_trend(model)
+    return has_form or all(map(holds, model.drift_functions))
+
+
+def _has_trend(model: FittedSDE) -> bool:
+    return model.structure.timed and model.structure.trend
 
 
 def _term(text: str, terms: Terms, ranges: dict[str, tuple[float, float]], growing: int) -> str:

@@ -163,7 +163,7 @@ class Result(Shown):
     ) -> Measurements:
         """An array has the fitted data's step, and a table's columns their roles in the fit."""
         source, structure = typed(Source, reading | {"data": None}, ""), self.recorded
-        if dt is None and self.reading and isinstance(data, np.ndarray | Tensor):
+        if dt is None and self.reading and isinstance(data, np.ndarray | Tensor | list):
             dt = self.reading.step
         if {*structure.states, *structure.inputs} <= set(getattr(data, "columns", ())):
             roles = {"state": list(structure.states), "inputs": list(structure.inputs) or None}

@@ -1,5 +1,6 @@
 """A fitted model or a true system in writing: as text, as LaTeX and as SymPy expressions."""
 
+import math
 import re
 import unicodedata
 from dataclasses import dataclass, field
@@ -34,7 +35,7 @@ class Written:
     @classmethod
     def of_model(cls, model: FittedSDE, title: str, remarks: list[str]) -> "Written":
         lines, constants = printing.formula_lines(model), printing.constants(model)
-        return cls(model.structure, title, lines, constants, remarks, printing.shown_digits(model))
+        return cls(model.structure, title, lines, constants, remarks, _digits(model))
 
     @classmethod
     def of_system(cls, system: System, title: str) -> "Written":
@@ -101,7 +102,7 @@ class Written:
         return [f"{self.title}:", *(f"  {line}" for line in lines)] if self.title else lines
 
     def latex_rows(self, digits: int) -> list[str]:
-        digits += self.digits - printing.SHOWN_DIGITS  # those that a far clock needs
+        digits += self.digits - printing.SHOWN_DIGITS  # those that a far origin needs
         names = {formulas.symbol(name): _latex_name(name) for name in self.structure.variables}
         rows = [rf"&\text{{{self.title}:}}"] if self.title else []
         others = {k: v for entries in self.other_noise.values() for k, v in entries.items()}
@@ -116,6 +117,16 @@ class Written:
                 right = sympy.latex(shown, symbol_names=names, order="grlex", ln_notation=True)
             rows.append(rf"{letter[0]}_{{{below}}} &= {right}" if below else f"{letter} &= {right}")
         return rows
+
+
+def _digits(model: FittedSDE) -> int:
+    """SymPy multiplies out c (x − x₀), and the terms then cancel if x₀ is far from zero."""
+    low, high = model.box
+    scales = (high - low).tolist()
+    scales[-1] = min([scales[-1], *model.structure.forcing])
+    pairs = zip(low.abs().maximum(high.abs()).tolist(), scales, strict=True)
+    extra = max((math.log10(far / scale) for far, scale in pairs if far > scale > 0), default=0)
+    return min(printing.EXACT_DIGITS, printing.SHOWN_DIGITS + round(extra))
 
 
 def latex(blocks: list[Written], jumps: bool, volatile: bool, digits: int) -> str:

@@ -13,6 +13,7 @@ from sdeid.runner.reporting import Figures
 from sdeid.runner.schema import Config
 from sdeid.saving import write_table
 from sdeid.sde import formulas
+from sdeid.sde.clock import SECONDS
 
 WRITTEN_PATHS = 1000  # over all the tracks
 
@@ -40,11 +41,15 @@ class Forecast:
             for k, name in enumerate(tracks.ids):
                 keys = self.horizon, self.config.paths, self.config.seed + k
                 self.last = outlook = Outlook.of(result.forecaster, tracks, k, *keys)
-                times, columns = outlook.times.numpy(), {}
+                times = outlook.times.numpy()
+                columns: dict[str, Any] = {}
                 for j, state in enumerate(states):
                     columns[f"{state}_mean"] = outlook.draws[..., j].nanmean(1).numpy()
                     for level, values in zip(LEVELS, outlook.quantiles[..., j], strict=True):
                         columns[f"{state}_{level:02}"] = values.numpy()
+                if self.data.dated:
+                    seconds = times * SECONDS[self.data.structure.time_unit]
+                    columns = {"date": pd.to_datetime(seconds.round(3), unit="s")} | columns
                 bands.append(pd.DataFrame({"track": name, "t": times, **columns}))
                 labels = {"track": name, "path": np.arange(kept).repeat(len(times))}
                 values = outlook.draws[:, :kept].transpose(0, 1).flatten(0, 1).numpy()

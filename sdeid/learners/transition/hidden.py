@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from sdeid.errors import SdeidError
-from sdeid.learners.transition import candidates
+from sdeid.learners.transition import candidates, cycles
 from sdeid.learners.transition.candidates import Proposal, Specification
 from sdeid.learners.transition.fit import LOOSE, Fit
 from sdeid.learners.transition.memory import History, Memory, Start
@@ -51,6 +51,7 @@ class Unrecorded:
     fewest: int  # hidden states beside the velocities
     most: int
     with_noise: bool  # whether measurement noise is open too
+    with_trend: bool = False  # and a trend
 
     def __call__(self, fit: Fit, now: Specification) -> Iterator[Proposal]:
         """Both kinds explain the same memory. Inertia and measurement noise do so with fewer
@@ -69,6 +70,9 @@ class Unrecorded:
             if memory.persistence > FLEETING and now.hidden.count(state) < MOST_DRIVERS
         }
         promise = (1 - LOOSE) * sum(memory.gain - cost for memory in found.values())
+        # A slow hidden state can imitate a trend, which has fewer parameters and so goes first.
+        for trend in cycles.trend(fit, now) if found and self.with_trend else ():
+            promise = min(promise, trend.promise / 2) if trend.promise > 0 else promise
         if self.with_noise and shown:
             yield from self._behind_noise(fit, now, [memory for _, memory in shown], promise, cost)
         noisy = now.observation.get(MeasurementNoise)

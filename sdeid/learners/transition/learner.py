@@ -13,9 +13,9 @@ from sdeid.learners.estimate import Estimate
 from sdeid.learners.transition import boundaries, candidates, cycles, intervals, spreads, terms
 from sdeid.learners.transition.candidates import Proposer, Specification
 from sdeid.learners.transition.change_times import change_intervals
+from sdeid.learners.transition.effort import Effort
 from sdeid.learners.transition.hidden import MOST_STATES, Unrecorded
 from sdeid.learners.transition.individuals import Variation
-from sdeid.learners.transition.effort import Effort
 from sdeid.learners.transition.marginal_fit import MarginalFitter
 from sdeid.learners.transition.mixtures import Mixtures
 from sdeid.learners.transition.omitted import omitted_terms
@@ -152,7 +152,9 @@ class Transition(Method):
         if self.hidden in AUTO:
             inertia = plain_file and self.order is None and not isinstance(family, Formulas)
             is_open = plain_file and isinstance(family, Sparse) and self.order != 1
-            return Unrecorded(inertia, 0, MOST_STATES if is_open else 0, with_noise)
+            return Unrecorded(
+                inertia, 0, MOST_STATES if is_open else 0, with_noise, self.trend in AUTO
+            )
         if self.hidden and not (plain_file and isinstance(family, Sparse | Formulas)):
             raise SdeidError(
                 f"hidden={self.hidden} is for a fit to a file, with model=auto, sparse or formula, "

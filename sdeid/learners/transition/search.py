@@ -46,6 +46,7 @@ from sdeid.statespace.observation import FieldOfView, ModelError
 
 SAMPLE_ROWS = 30_000  # on which the choices are first made
 EXPLOSION = 25.0  # the log of the prior odds against a model that explodes where the data did not
+WORTHWHILE = 0.01  # a promise for each row
 TRIAL_ROUNDS = 3
 HOPELESS = 0.2  # the share of the predictions that may run off
 
@@ -185,8 +186,14 @@ class Search:
             self.effort.begin_limit()
         model = choice.fit.model
         if self.effort.affords(pass_cost(choice.fit.point, model.sde.latent, model.observation)):
+            fit = choice.fit
+            # In such a fit, a small gain says more about its other faults than about the part.
+            least = WORTHWHILE * fit.point.count if hidden.is_precarious(fit) else 0
             for candidate in self._parts(choice):
-                yield replace(candidate, fit=functools.partial(self.effort.trial, candidate.fit))
+                if candidate.promise > least:
+                    yield replace(
+                        candidate, fit=functools.partial(self.effort.trial, candidate.fit)
+                    )
 
     def _parts(self, choice: Choice) -> Iterator[Candidate[Choice]]:
         fit = choice.fit
