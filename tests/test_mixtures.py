@@ -212,5 +212,11 @@ def test_a_few_huge_jumps_of_one_size_leave_the_rest_alone():
     since = table.t.to_numpy()[:, None] - [50.05, 150.05, 250.05, 350.05]
     table["x"] += (90 * np.exp(-since.clip(0)) * (since > 0)).sum(1)
     sde = sdeid.fit(table, drift="-k*x")
-    assert sde.summary["jump_mean"] == pytest.approx(90, rel=0.02)
+    assert inside(sde.summary, "jump_mean", 90)
     assert sde.covariance([0.0])[0, 0] == pytest.approx(0.25, rel=0.1)
+
+
+def test_jumps_among_regimes_are_no_further_regime():
+    sde = sdeid.fit(recording(relaxing(**SWITCHING, jumps={"rate": 0.2, "sd": {"x": 3}})))
+    assert len(sde.regimes) == 2
+    assert inside(sde.summary, "jump_rate", 0.2)

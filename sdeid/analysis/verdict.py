@@ -272,6 +272,19 @@ def _noise_varies(diagnostics: ResidualDiagnostics) -> bool:
     return not torch.allclose(variances, variances[:, :1], atol=0)
 
 
+def _idle_states(diagnostics: ResidualDiagnostics) -> list[str]:
+    """The hidden states that have no noise, and that no other variable drives."""
+    model, points = diagnostics.model, diagnostics.visited[:, :500]
+    f, g = model.coefficients(points)
+    idle = []
+    for name in model.structure.hidden:
+        j, shuffled = model.structure.states.index(name), points.flip(1)
+        shuffled[j] = points[j]
+        if not (g[j].abs() > 1e-100).any() and model.ito_drift(shuffled)[j].allclose(f[j], atol=0):
+            idle.append(name)
+    return idle
+
+
 def _form(diagnostics: ResidualDiagnostics) -> Finding | None:
     model = diagnostics.model
     residuals = Residuals.of(diagnostics.innovations, model.structure)
@@ -285,6 +298,14 @@ def _form(diagnostics: ResidualDiagnostics) -> Finding | None:
             Cause(
                 "errors that vary with the state",
                 "each row's error in columns.error, or the logarithm if the errors are relative",
+            ),
+        )
+    if idle := _idle_states(diagnostics):
+        return Finding(
+            f"Nothing moves the hidden {idle[0]}, so it only stands in for a slow change or for a "
+            "difference between the tracks.",
+            Cause(
+                "parts that no model here has together", "hidden=0, or each track or period alone"
             ),
         )
     drift, noise = residuals.lack_of_fit()

@@ -30,3 +30,4 @@ class Estimate:
     filter: FilterSettings | None = field(default=None, repr=False)
     # If the tracks have constants of their own.
     spread: Spread | None = field(default=None, repr=False)
+    groups_ignored: bool = False  # whether groups were given, and a mixture left no place for them

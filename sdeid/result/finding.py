@@ -89,7 +89,7 @@ def _process(model: FittedSDE, estimate: Estimate) -> list[str]:
     if hidden := len(structure.hidden):
         features.append(f"{_number(hidden)} unrecorded state{'s' if hidden > 1 else ''}")
     if jumps:
-        features.append(f"sudden jumps, at a mean interval of {_time(1 / jumps.rate, model)}")
+        features.append(f"sudden jumps (on average {_time(1 / jumps.rate, model)} apart)")
     features += [f"a forcing of period {_time(period, model)}" for period in structure.forcing]
     if structure.timed and structure.trend:
         features.append("a trend in time")

@@ -90,7 +90,7 @@ def sentences(model: StateSpaceModel, estimate: Estimate) -> list[str]:
     def listed(name: str) -> str:
         return ", ".join(figures(name))
 
-    count = model.sde.latent.regimes
+    count, h = model.sde.latent.regimes, "h_" if "h" in states else "h"
     for part in model.mixing_parts:
         if isinstance(part, Jumps):
             lines.append(
@@ -101,13 +101,14 @@ def sentences(model: StateSpaceModel, estimate: Estimate) -> list[str]:
         elif isinstance(part, Outliers):
             lines.append(
                 f"A share of {listed('outlier_share')} of the rows are outliers, with errors of "
-                f"deviation {listed('outlier_sd')}. The state itself does not jump there."
+                f"deviation {listed('outlier_sd')}. The state itself does not jump there. "
+                "Any wilder rows were dropped on reading, and are not among these."
             )
         elif isinstance(part, Volatility):
             lines.append(
-                "The volatility changes: the noise is g exp(h) dW, so G is its median. The hidden "
-                f"h has a deviation of {listed('volatility_sd')}, and relaxes at a rate of "
-                f"{listed('volatility_rate')}."
+                f"The volatility changes: the noise is g exp({h}) dW, so G is its median. The "
+                f"hidden {h} has a deviation of {listed('volatility_sd')}, and relaxes at a rate "
+                f"of {listed('volatility_rate')}."
             )
         elif isinstance(part, Changes):
             lines.append(f"The process passes to its next regime at t = {listed('change_times')}.")
@@ -120,6 +121,11 @@ def sentences(model: StateSpaceModel, estimate: Estimate) -> list[str]:
             ways = ((*divmod(k, count), text) for k, text in enumerate(figures("switching")))
             rates = "; ".join(f"from {a} to {b}, {text}" for a, b, text in ways if a != b)
             lines.append(f"The process switches between {count} regimes, at these rates: {rates}.")
+    if estimate.groups_ignored:
+        lines.append(
+            "The groups were not compared, since this model has no constants of each track's own. "
+            "To compare them, set regimes=0 volatility=false jumps=false outliers=false."
+        )
     return lines
 
 

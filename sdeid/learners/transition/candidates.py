@@ -80,7 +80,9 @@ def measurement_noise(fit: Fit, now: Specification) -> Iterator[Proposal]:
     promise = float(gains[shown].sum()) - PART
     yield Proposal(noise.name, promise, specification)
     for varying in _varying_from_the_start(fit, now, share) if shown.all() else ():
-        yield varying._replace(promise=promise + varying.promise)
+        # The test is rough before any noise is fitted. A mild variation is found after that.
+        if varying.promise > promise / 4:
+            yield varying._replace(promise=promise + varying.promise)
 
 
 def varying_noise(fit: Fit, now: Specification) -> Iterator[Proposal]:
@@ -202,6 +204,13 @@ def with_fewer_errors(fit: Fit) -> Iterator[tuple[str, float, ObservationModel]]
     if not ((noise := observation.get(MeasurementNoise)) and noise.fitted):
         return
     first = fit.model.spans()[-1][1].stop
+    for part, span in observation.spans(first):
+        if isinstance(part, VaryingNoise):
+            chosen = fit.point.model.chosen()
+            chosen[span] = False
+            loss = max(0.0, fit.remaining - fit.gain_from(fit.step_to(chosen)))
+            cost = PART + FURTHER * (len(part.parameters) - 1)
+            yield f"constant {noise.name}", cost - loss, observation.without(VaryingNoise)
     span = next(span for part, span in observation.spans(first) if part is noise)
     for place, j in enumerate(noise.fitted, span.start):
         chosen = fit.point.model.chosen()

@@ -250,6 +250,7 @@ def _finished(choice: Choice, given: Structure, trials: tuple[Trial, ...]) -> Pr
         criterion=choice.criterion,
         trials=trials,
         term_trials=choice.trials,
+        groups_ignored=bool(fit.fitter.tracks.groups and model.mixing_parts),
         omitted=omitted_terms(fit),
         filter=FilterSettings.of(fit.likelihood, fit.point.discretisation),
         spread=spread,

@@ -112,6 +112,8 @@ def hidden_chain(
         if not (counts and starts) or (kind is Populations and counts[0] > limit):
             continue
         best = _screened(kind, counts, series, starts)
+        if _is_fleeting(best) and not demanded:
+            continue
         if best.gain > least and (type(chain), now.latent.regimes) != (kind, best.chain.size):
             own = best.start.series
             start = functools.partial(_with_regimes, own, distinct(own, best.regimes))
@@ -123,10 +125,16 @@ def _screened(kind: type[Chain], counts: list[int], plain: Series, starts: list[
     """The best start with the fewest regimes, and then more regimes for as long as they pay."""
     best = max((_baum_welch(kind, counts[0], plain, s) for s in starts), key=lambda s: s.gain)
     for count in counts[1:] if best.gain > 0 else ():
-        if (more := _baum_welch(kind, count, plain, best.start)).gain <= best.gain:
+        more = _baum_welch(kind, count, plain, best.start)
+        if more.gain <= best.gain or _is_fleeting(more):
             break
         best = more
     return best
+
+
+def _is_fleeting(found: Screened) -> bool:
+    """Whether a regime hardly outlasts a step, and so stands in for jumps or outliers."""
+    return found.chain.pace * found.start.series.tracks.usual_step > 0.75 * MOST_LEAVING
 
 
 def can_mix(fit: Fit) -> bool:
@@ -265,9 +273,7 @@ def _baum_welch(kind: type[Chain], count: int, plain: Series, start: Start) -> S
             chain: Chain = Populations.of(weights[tracks.first].sum(0) + 0.1)
         else:
             rates = (switches + 0.1) / (durations @ weights + tracks.usual_step)[:, None]
-            chain = Switching.of(
-                rates.clamp_max(MOST_LEAVING / tracks.usual_step / (count - 1)).cpu()
-            )
+            chain = Switching.of(rates.clamp_max(MOST_LEAVING / tracks.usual_step).cpu())
         forward = _forward(chain, series, series.log_densities(regimes))
         last, gain = gain, plain.loss - float(forward.losses.sum())
         # A fit that is still far behind, and hardly gaining, is given up.
