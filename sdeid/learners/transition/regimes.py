@@ -83,7 +83,7 @@ def hidden_chain(
         if chain and outdated:
             rest = replace(now, latent=replace(now.latent, chain=None))
             yield Proposal(f"no {chain.name}", max(1, -had), rest, without_chain)
-        if not drifts and (not sizes or isinstance(chain, Volatility)):
+        if not (drifts or sizes) or (isinstance(chain, Volatility) and not (drifts or outdated)):
             return
     # Memory makes the residuals' size and mean persist too. It goes first if it explains more.
     least = -math.inf if demanded else series.memory_gain
