@@ -8,6 +8,7 @@ from sdeid.data.tracks import Tracks
 
 WILD = 8.0  # times the size that one step in twenty passes; 16 deviations for normal steps
 LONE = 16.0  # times the median of the steps around it; 11 deviations for normal steps
+REMAINING = 0.4  # the share of a leap that may be left after the row
 NEIGHBOURS = 30
 FEWEST_STEPS = 100
 
@@ -42,7 +43,9 @@ def _lone_leaps(steps: Tensor, first: Tensor, limit: Tensor) -> Tensor:
     sizes, before, after = steps.abs(), pad(steps, (1, 0)), pad(steps, (0, 1))
     # At the end of a track there is only one leap to see.
     both = (pad(sizes > limit, (1, 0)) | first) & (pad(sizes > limit, (0, 1)) | first.roll(-1))
-    rows = (both & (before * after <= 0) & (before != after)).nonzero()[:, 0]
+    # After a true jump the state relaxes, but takes back only a part of it in one step.
+    undone = (before + after).abs() < REMAINING * before.abs().maximum(after.abs())
+    rows = (both & (undone | (before * after == 0)) & (before != after)).nonzero()[:, 0]
     lone = torch.zeros_like(first)
     if len(rows):
         begins = (rows - NEIGHBOURS // 2).clamp_max(len(sizes) - NEIGHBOURS).clamp_min(0)

@@ -153,5 +153,6 @@ def _interval(
     reach = Z95 * (slope @ estimate.covariance[span, span] * slope).sum(-1).sqrt()
     if not positive:
         return values, values - reach, values + reach
-    factors = (reach / values).nan_to_num(0).exp()
-    return values, values / factors, values * factors
+    # A figure that is hardly told from zero would get a vast factor.
+    factors, sure = (reach / values).nan_to_num(0).exp(), reach < 2 * values
+    return values, (values / factors) * sure, (values * factors).where(sure, values + reach)

@@ -11,7 +11,7 @@ from sdeid.sde.latent import drawn
 
 @dataclass
 class LatentPaths:
-    """Both move between the integrator's steps, which is right to first order in the step."""
+    """Both move between the integrator's steps. Half of a step's jumps come before it."""
 
     sde: Dynamics
     generator: torch.Generator
@@ -20,14 +20,17 @@ class LatentPaths:
     )
 
     def advance(self, x: Tensor, conditions: Tensor, h: float) -> Tensor:
-        """Move the chain on by a step whose middle has these conditions, and add its jumps to x."""
-        chain, jumps = self.sde.latent.chain, self.sde.latent.jumps
-        if chain:
+        """Move the chain on by a step whose middle has these conditions, and add half its jumps."""
+        if chain := self.sde.latent.chain:
             clock = conditions[-1].expand_as(x[0]) if self.sde.structure.timed else x[0]
             chances = chain.occupancy(clock)
             if self.states is not None:
                 chances = chain.moved(self.states, h, clock)
             self.states = drawn(chances, self.generator)
+        return self.jumped(x, h / 2)
+
+    def jumped(self, x: Tensor, h: float) -> Tensor:
+        jumps = self.sde.latent.jumps
         return jumps.add_to(x, h, self.generator) if jumps else x
 
     def increment(self, x: Tensor, u: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:

@@ -190,6 +190,7 @@ class Simulator:
                 if latent:
                     x = latent.advance(x, conditions(row, elapsed + h / 2), h)
                 x = scheme(a, elapsed, x, h, dw)
+                x = latent.jumped(x, h / 2) if latent else x
                 for wall in sde.structure.walls:
                     hit = wall.bounce(x) if hit is None else hit | wall.bounce(x)
             yield x, hit

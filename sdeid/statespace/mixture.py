@@ -167,6 +167,9 @@ class MixedStep:
             means, variances = (mean.new_tensor(v)[:, None] for v in (jumps.means, jumps.variances))
             mean += (carried * means).sum(1)[:, None] * counts
             covariance += product(carried * variances, carried.transpose(0, 1))[:, :, None] * counts
+            # The earlier in the step it came, the more the flow has made of its mean.
+            timing = (self._jump_timing[:, list(jumps.states)] * means).sum(1, keepdim=True)
+            covariance += outer(timing)[:, :, None] * (counts / 12)
             cumulants *= counts == 0
         errors = self.filter.grain_variances.expand(-1, count * size)
         if outliers := model.observation.get(Outliers):
@@ -186,6 +189,10 @@ class MixedStep:
     def _jump_transfer(self) -> Tensor:
         """A jump is taken to happen halfway, and the flow to carry it linearly."""
         return self.regimes[0].transfer(0.5)
+
+    @functools.cached_property
+    def _jump_timing(self) -> Tensor:
+        return self.regimes[0].transfer(0) - self.regimes[0].transfer(1)
 
 
 @dataclass(frozen=True)

@@ -89,11 +89,12 @@ def hidden_chain(
     least = -math.inf if demanded else series.memory_gain
 
     by_size = [series, *series.flattened(model.sde)] if sizes or demanded else []
-    if (volatility or (volatility is None and sizes and not demanded)) and not isinstance(
-        chain, Volatility
-    ):
+    if volatility or (volatility is None and sizes and not demanded):
         gain, found, start = max((_volatility(series, own) for own in by_size), key=lambda v: v[0])
-        if gain > least:
+        if isinstance(chain, Volatility):
+            # Jumps absorb some of what a chain explains, so one screen is set against the other.
+            had = min(had, UNTUNED * gain * series.weight)
+        elif gain > least:
             promise = UNTUNED * gain * series.weight - had
             yield Proposal(found.name, promise, _with(now, found), start)
     # Regimes multiply the terms, and do not settle over unrecorded states where one set did not.
