@@ -23,6 +23,7 @@ lint: $(READY) ## Check style, types and imports
 	$(BIN)/lint-imports
 
 test: lint ## Run the checks and all tests
+	$(BIN)/python -m compileall -q sdeid
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 reproduce: $(READY) ## Reproduce the papers into outputs/reproduce; run it again to resume

@@ -70,7 +70,8 @@ def test_a_run_on_a_file_reports_reopens_and_simulates(sdeid_command, well, tmp_
 
     again = sdeid_command("mode=evaluate", f"run={run.folder}", "plots=false").metrics
     assert again["held_out_score"] == run.metrics["held_out_score"]
-    copy = sdeid_command("mode=simulate", f"run={run.folder}").folder / "trajectories.csv"
+    simulated = sdeid_command("mode=simulate", f"run={run.folder}", "simulation.step=0.125")
+    copy = simulated.folder / "trajectories.csv"
     other = sdeid_command("mode=evaluate", f"run={run.folder}", f"data={copy}", "plots=false")
     assert other.metrics["n_observations"] == 20_000
     assert other.metrics["misfit"] == pytest.approx(1, abs=0.05)

@@ -114,7 +114,8 @@ def test_the_optical_trap_has_its_published_rate_and_noise():
 
 @public
 def test_the_interest_rate_has_its_published_noise():
-    sde = sdeid.fit(PUBLIC / "10yrCMrate.csv", "1/252", diffusion="s*x**b")
+    plain = {"volatility": False, "regimes": 0, "jumps": False, "outliers": False, "hidden": 0}
+    sde = sdeid.fit(PUBLIC / "10yrCMrate.csv", "1/252", diffusion="s*x**b", **plain)
     for found, published in zip(constants(sde), (0.559, 0.338), strict=True):
         assert found.low < published < found.high
     assert "jumps" in sde.summary["problems"]

@@ -213,7 +213,7 @@ def test_growth_over_many_decades_keeps_its_noise_and_its_rows(seed):
 def test_a_polynomial_noise_is_positive_at_every_row():
     true = system("x", drift=["-x"], diffusion=["exp(-x^2) + 0.05"])
     table = recording(true, 0.02 * np.arange(500), tracks=20, start=2.0)
-    sde = sdeid.fit(table, model="sparse")
+    sde = sdeid.fit(table, model="sparse", regimes=0, volatility=False, jumps=False, vary=False)
     assert sde.covariance(table[["x"]].to_numpy()).min() > 0
 
 

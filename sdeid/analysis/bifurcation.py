@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from sdeid.analysis.density import Density, Stationary, stationary_density
 from sdeid.analysis.equilibria import equilibria
@@ -50,9 +50,9 @@ def shape(sde: SDE, density: Stationary, u: Any = None) -> Shape:
     values = density.values / density.values.max()
     prominence, modes = 1e-3 + 3 * density.noise + (RIPPLE if values.ndim > 1 else 0), 1
     for level in np.linspace(0, 1, 400):
-        labels, count = ndimage.label(values > level, np.ones((3,) * values.ndim))
+        labels, count = scipy.ndimage.label(values > level, np.ones((3,) * values.ndim))
         if count > modes:
-            heights = ndimage.maximum(values, labels, range(1, count + 1))
+            heights = scipy.ndimage.maximum(values, labels, range(1, count + 1))
             modes = max(modes, int(np.sum(np.asarray(heights) > level + prominence)))
     cell = np.array([edge[1] - edge[0] for edge in density.edges])
     box = sde.box[:, : sde.structure.dimension].numpy().copy()

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch
 from numpy.typing import NDArray
-from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 from sdeid.analysis import landscape
@@ -90,7 +90,9 @@ def _binned(whole: landscape.Landscape, edges: list[Array]) -> Array:
     for j, ((low, high), edge) in enumerate(zip(grid.box.T, edges, strict=True)):
         totals = np.insert(np.moveaxis(shares, j, -1).cumsum(-1), 0, 0, axis=-1)
         turns = (edge - low) // (high - low) if grid.periodic[j] else 0
-        spline = CubicSpline(np.linspace(low, high, grid.side + 1), totals, axis=-1)
+        spline = scipy.interpolate.CubicSpline(
+            np.linspace(low, high, grid.side + 1), totals, axis=-1
+        )
         totals = spline((edge - turns * (high - low)).clip(low, high)) + turns * totals[..., -1:]
         shares = np.moveaxis(np.diff(totals), -1, j)
     return shares.clip(0)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, sparse, stats
+import scipy
 
 from sdeid.analysis.domain import Unconfined, first_box
 from sdeid.analysis.generator import MOST_STATES, Generator, Moves, Unresolved
@@ -73,10 +73,10 @@ def _ends(value: float, variance: float, bias: float) -> tuple[float, float]:
     def length(tail: float) -> float:
         def excess(root: float) -> float:
             if seen > 1e4:
-                return stats.norm.cdf(math.sqrt(max(seen - freedom + 1, 0)) - root) - tail
-            return stats.ncx2.cdf(seen, freedom, root**2) - tail
+                return scipy.stats.norm.cdf(math.sqrt(max(seen - freedom + 1, 0)) - root) - tail
+            return scipy.stats.ncx2.cdf(seen, freedom, root**2) - tail
 
-        return optimize.brentq(excess, 0, math.sqrt(seen) + 10) ** 2 if excess(0) > 0 else 0.0
+        return scipy.optimize.brentq(excess, 0, math.sqrt(seen) + 10) ** 2 if excess(0) > 0 else 0.0
 
     return min(value, unit * length(0.975)), max(value, unit * max(length(0.025), Z95**2))
 
@@ -191,7 +191,7 @@ def _on_grid(sde: Held, reversal: Reversal) -> Estimator:
 def _of_leaps(leaps: Moves, shares: Array) -> float:
     """Schnakenberg's Σ F ln(F / F̃), for the fluxes F of switches and jumps and their reverses."""
     start, end, rate = leaps
-    reverse = sparse.csr_array((rate, (start, end)), shape=(len(shares),) * 2)[end, start]
+    reverse = scipy.sparse.csr_array((rate, (start, end)), shape=(len(shares),) * 2)[end, start]
     flux, back = shares[start] * rate, shares[end] * reverse
     both = (flux > 0) & (back > 0)
     if flux[(flux > 0) & (reverse == 0)].sum() > 1e-6 * flux.sum():

@@ -6,9 +6,8 @@ import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy import ndimage
-from scipy.optimize import minimize
 
 from sdeid.analysis import absorbed
 from sdeid.analysis.domain import (
@@ -54,7 +53,7 @@ class Landscape:
     def smooth(self) -> NDArray[np.bool_]:
         """Which nodes are clear of the far tails, where a share may not be positive."""
         positive = self.shares.reshape(self.grid.shape) > 0
-        return ndimage.minimum_filter(positive, 3).ravel()
+        return scipy.ndimage.minimum_filter(positive, 3).ravel()
 
     def height(self, x: Array) -> Array:
         return self.grid.interpolation(x) @ self.heights
@@ -85,7 +84,7 @@ class Landscape:
         low, high = (grid.places(corner[:, None])[:, 0] for corner in grid.box)
         place = grid.places(start)[:, 0]
         bounds = zip(np.maximum(place - 1, low), np.minimum(place + 1, high), strict=True)
-        best = minimize(
+        best = scipy.optimize.minimize(
             lambda k: self.height(grid.states(k[:, None]))[0], place, bounds=list(bounds)
         )
         return float(best.fun)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch
 from numpy.typing import NDArray
-from scipy import stats
 
 from sdeid.analysis import splitting
 from sdeid.analysis.absorbed import Absorbed
@@ -213,7 +213,9 @@ def tipping_chance(
         return Quantity.spanning(float(np.mean([value, *drawn])), *ends)
     if not uncertainty.rank:
         return Quantity(value, value, value)
-    deviations = np.append(stats.norm.ppf((np.arange(QUANTILES) + 0.5) / QUANTILES), [-Z95, Z95])
+    deviations = np.append(
+        scipy.stats.norm.ppf((np.arange(QUANTILES) + 0.5) / QUANTILES), [-Z95, Z95]
+    )
     chances = uncertainty.along_steepest(chance, deviations)[1]
     return Quantity.spanning(chances[:-2].mean(), *chances[-2:])
 

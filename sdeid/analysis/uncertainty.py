@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy import linalg, stats
 from torch import Tensor
 
 from sdeid.analysis.held import Array
@@ -98,8 +98,11 @@ class Uncertainty:
         slopes = (self.responses(compute) - values).T / NUDGE
         sizes = np.linalg.norm(slopes, axis=1) + 1e-300
         slopes, values = slopes / sizes[:, None], values / sizes
-        nearest, free = -np.linalg.pinv(slopes, 1e-9) @ values, linalg.null_space(slopes, 1e-9)
-        if not stats.chi2.sf(nearest @ nearest, self.rank - free.shape[1]) > level:
+        nearest, free = (
+            -np.linalg.pinv(slopes, 1e-9) @ values,
+            scipy.linalg.null_space(slopes, 1e-9),
+        )
+        if not scipy.stats.chi2.sf(nearest @ nearest, self.rank - free.shape[1]) > level:
             return None
         return Uncertainty(lambda z: self.model(nearest + free @ z), free.shape[1])
 
@@ -158,4 +161,4 @@ class Uncertainty:
 
 def sampled_reach(misses: Any) -> Array:
     """Half of a 95% interval, from a few independent errors along the first axis."""
-    return stats.t.ppf(0.975, len(misses)) * np.sqrt(np.square(misses).mean(0))
+    return scipy.stats.t.ppf(0.975, len(misses)) * np.sqrt(np.square(misses).mean(0))

@@ -4,10 +4,10 @@ import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy import integrate, ndimage
 
 from sdeid.analysis import absorbed
 from sdeid.analysis.domain import SIDES, Unconfined
@@ -159,7 +159,7 @@ def _simulated(scene: Scene, axes: list[Array]) -> Potential | None:
         return None
     ranges = [(axis[0], axis[-1]) for axis in axes]
     counts, edges = np.histogramdd(states.flatten(1).T.numpy(), SIDE, ranges)
-    counts = ndimage.gaussian_filter(counts, 0.8 * (len(axes) - 1), mode="nearest")
+    counts = scipy.ndimage.gaussian_filter(counts, 0.8 * (len(axes) - 1), mode="nearest")
     values = -np.log(np.where(counts > 1, counts, np.nan) / max(counts.max(), 1))
     centres = [(own[1:] + own[:-1]) / 2 for own in edges]
     is_seen = np.isfinite(values).sum() > 2
@@ -195,7 +195,7 @@ def _draw_histogram(panel: Axes, scene: Scene, x: Array, values: Array) -> Array
     counts, edges = np.histogram(visited, scene.spaced(0, visited.min(), visited.max(), bins + 1))
     centres, kept = (edges[1:] + edges[:-1]) / 2, counts >= FEWEST
     density = counts[kept] / len(visited) / np.diff(edges)[kept]
-    heights = -np.log(density * integrate.trapezoid(np.exp(-values), x))
+    heights = -np.log(density * scipy.integrate.trapezoid(np.exp(-values), x))
     panel.plot(centres[kept], heights, "o", color="black", markersize=2.5, label="data")
     return heights
 

@@ -97,7 +97,10 @@ def _require_same_data(results: Mapping[str, Result]) -> None:
 def _mean(differences: Tensor, batches: Tensor) -> tuple[float, float]:
     """Over the rows that both models count, with its standard error from batches of them."""
     rows = torch.arange(len(differences))
-    places, mean = torch.bucketize(rows, batches, right=True) - 1, differences.nanmean()
+    places, mean = (
+        torch.bucketize(rows, batches.contiguous(), right=True) - 1,
+        differences.nanmean(),
+    )
     counts = torch.bincount(places, differences.isfinite().double())
     sums, used = torch.bincount(places, (differences - mean).nan_to_num()), (counts > 0).sum()
     return float(mean), float((sums.square().sum() * used / (used - 1)).sqrt() / counts.sum())

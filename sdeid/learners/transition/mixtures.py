@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sdeid.errors import SdeidError
 from sdeid.learners.transition import change_times, tails
 from sdeid.learners.transition.candidates import Proposal, Proposer, Specification
 from sdeid.learners.transition.fit import Fit
-from sdeid.learners.transition.regimes import hidden_chain
+from sdeid.learners.transition.regimes import hidden_chain, without_chain
 from sdeid.learners.transition.stated import AUTO
+from sdeid.sde.chains import Volatility
+from sdeid.sde.latent import Latent
+from sdeid.statespace.model import StateSpaceModel
 
 MOST_DEMANDED = 6  # regimes
+FAST_VOLATILITY = 0.15  # its rate times the step
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Mixtures:
             functools.partial(hidden_chain, regimes=self.regimes, volatility=self.volatility),
             functools.partial(tails.heavy_tails, **events),
             functools.partial(tails.without_events, **events),
+            self._events_first,
             change_times.finer_changes,
         ]
         if in_time and self.regimes is None and not self.volatility:
@@ -70,10 +75,29 @@ class Mixtures:
             functools.partial(_demanded, key, propose) for wanted, key, propose in asked if wanted
         ]
 
+    def _events_first(self, fit: Fit, now: Specification) -> Iterator[Proposal]:
+        """A fast volatility imitates jumps among regimes so well that they cannot be added to it.
+        So they take its place, and a chain is then looked for again."""
+        chain = now.latent.chain
+        if not isinstance(chain, Volatility) or self.volatility or len(fit.model.mixing_parts) > 1:
+            return
+        if chain.rate * fit.tracks.usual_step < FAST_VOLATILITY:
+            return
+        plain, rest = fit.restarted(without_chain(fit.model)), replace(now, latent=Latent())
+        then = functools.partial(hidden_chain, regimes=self.regimes, volatility=self.volatility)
+        for own in tails.heavy_tails(plain, rest, self.jumps, self.outliers):
+            start = functools.partial(_from_plain, own.start)
+            name = f"{own.name} before a chain"
+            yield own._replace(name=name, promise=min(1, own.promise), start=start, then=then)
+
     def _regimes(self, fit: Fit, now: Specification) -> Iterator[Proposal]:
         yield from hidden_chain(fit, now, self.regimes, False)
         if self.regimes == 2:
             yield from change_times.change(fit, now)
+
+
+def _from_plain(start: Any, model: StateSpaceModel) -> StateSpaceModel:
+    return start(without_chain(model))
 
 
 def _demanded(key: str, propose: Proposer, fit: Fit, now: Specification) -> Iterator[Proposal]:
