@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from helpers import system
+from helpers import recorded, system
 from scipy import linalg, stats
 
 import sdeid
@@ -220,3 +220,8 @@ def test_jumps_among_regimes_are_no_further_regime():
     sde = sdeid.fit(recording(relaxing(**SWITCHING, jumps={"rate": 0.2, "sd": {"x": 3}})))
     assert len(sde.regimes) == 2
     assert inside(sde.summary, "jump_rate", 0.2)
+
+
+def test_a_smooth_drift_with_one_well_is_not_taken_for_regimes():
+    sde = sdeid.fit(recorded("saturating")[1])
+    assert [trial["name"] for trial in sde.summary["candidates"]] == ["smooth drift"]

@@ -131,8 +131,10 @@ def test_every_experiment_runs_at_smoke_size(sdeid_command, name):
     firsts = {key: str(values).split(",") for key, values in swept.items() if key != "preset"}
     firsts = {k: v[-2:] if k in ("learner", "sampler") else v[:1] for k, v in firsts.items()}
     fewer = [f"{key}={0 if key == 'seed' else ','.join(v)}" for key, v in firsts.items()]
-    if name == "fewshot_density":  # its own figures are slow, and tested with the analyses
-        fewer += ["plots=false", "sweep_plots=true", "evaluation.density.scan=2"]
+    if name.startswith("fewshot"):  # each job's own figures are slow, and have tests of their own
+        fewer += ["plots=false", "sweep_plots=true"]
+    if name == "fewshot_density":
+        fewer += ["evaluation.density.scan=0", "evaluation.density.at.D2=[0.05]"]
     run = sdeid_command(f"experiment={name}", "preset=smoke", *fewer)
     assert run.code == 0, run.text
     assert len(summary(run)) > 1

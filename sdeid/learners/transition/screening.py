@@ -152,7 +152,9 @@ class Series:
         """With each state's own terms put back into its residuals, if any are not linear. Two
         regimes with different resting points can pass for a double well."""
         count = sum(_curved(f, sde, j) for f, j in self._drifts(sde))
-        if not (count := SERIES_TERMS if self._is_series(sde) else count):
+        if self._is_series(sde):
+            count = SERIES_TERMS if self._has_two_wells(sde) else 0
+        if not count:
             return []
         rest = self._without_own(sde).kramers_moyal(self.points, "drift")
         own = (sde.kramers_moyal(self.points, "drift") - rest)[: len(self.values)]
@@ -207,6 +209,12 @@ class Series:
     def _is_series(self, sde: FittedSDE) -> bool:
         """Whether the drift has no formula, and is a function of the one state."""
         return len(sde.structure.unknown) == 1 and not sde.drift_functions[0].symbolic
+
+    def _has_two_wells(self, sde: FittedSDE) -> bool:
+        """Whether the one state's drift changes its sign three times along it."""
+        points = self.points[:, self.present[0] > 0]
+        drift = sde.kramers_moyal(points[:, points[self.places[0]].argsort()], "drift")[0]
+        return int((drift.sign().diff() != 0).sum()) >= 3
 
     def _drifts(self, sde: FittedSDE) -> list[tuple[Terms, int]]:
         pairs = zip(sde.drift_functions, self.places, strict=False)

@@ -259,7 +259,13 @@ class Search:
             return Selector().select(trial, lambda choice: self._candidates(choice, then))
         if symbolic:
             return trial
-        return Selector().select(trial, lambda choice: self._forms(choice, self._flexible))
+        trial = Selector().select(trial, lambda choice: self._forms(choice, self._flexible))
+        # A smooth function is the same in all regimes, so it may have left none.
+        return (
+            choice
+            if may_lose and new.latent.chain and not trial.fit.model.sde.latent.chain
+            else trial
+        )
 
     @property
     def _flexible(self) -> Any:
