@@ -95,9 +95,10 @@ class Terms(Function):
 
     @staticmethod
     def responses(functions: Sequence[Terms], points: Tensor, weights: Tensor) -> list[Tensor]:
-        distinct = {function.library: function for function in functions}
-        values = {key: f.sensitivity(points, (0,), weights) for key, f in distinct.items()}
-        return [values[function.library] for function in functions]
+        union, places = _union(tuple(f.library for f in functions), points.device)
+        values = replace(functions[0], library=union).sensitivity(points, (0,), weights)[:, 0].T
+        own = {library: values.index_select(0, k).T[:, None] for library, k in places.items()}
+        return [own[function.library] for function in functions]
 
     def pullback(self, points: Tensor, orders: Orders, cotangent: Tensor) -> Tensor:
         table = _table(self._derived(orders), self.variables)
@@ -118,6 +119,16 @@ class Terms(Function):
 
     def _derived(self, orders: Orders) -> tuple[sympy.Expr, ...]:
         return _derived(self.library, self.variables, self.states, orders)
+
+
+@functools.lru_cache(maxsize=256)
+def _union(
+    libraries: tuple[tuple[str, ...], ...], device: torch.device
+) -> tuple[tuple[str, ...], dict[tuple[str, ...], Tensor]]:
+    """The terms of all the libraries, and the places of each one's among them."""
+    union = {term: k for k, term in enumerate(dict.fromkeys(itertools.chain(*libraries)))}
+    places = {own: [union[term] for term in own] for own in libraries}
+    return tuple(union), {own: torch.tensor(k, device=device).long() for own, k in places.items()}
 
 
 @functools.lru_cache(maxsize=256)

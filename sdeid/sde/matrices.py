@@ -43,15 +43,9 @@ def symmetric(entries: Tensor, d: int) -> Tensor:
     return entries[row * (row + 1) // 2 + column]
 
 
-def congruence(u: Tensor) -> Tensor:
-    """The matrix that maps the lower triangle of a symmetric S to that of U S Uᵀ."""
-    first, second = (u[rows] for rows in torch.tril_indices(len(u), len(u), device=u.device))
-    columns = []
-    for j in range(u.shape[1]):
-        column = first[:, j, None] * second[:, : j + 1]
-        column[:, :j].addcmul_(first[:, :j], second[:, j, None])
-        columns.append(column)
-    return torch.cat(columns, dim=1)
+def triangle_places(d: int) -> list[tuple[int, int]]:
+    """The row and the column of each entry of `lower_triangle`."""
+    return [(i, j) for i in range(d) for j in range(i + 1)]
 
 
 def clipped_cholesky(

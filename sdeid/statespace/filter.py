@@ -139,6 +139,11 @@ class Step:
     def gain(self) -> Tensor:
         return product(self.end.covariance[: len(self.mean), self.recorded], self.precision)
 
+    @functools.cached_property
+    def score(self) -> Tensor:
+        """S⁻¹ v, with the robust weight."""
+        return product(self.precision, self.innovation * self.robust_weight)
+
     def updated(self) -> tuple[Tensor, Tensor]:
         """The states' mean and covariance, given this row too."""
         d, (mean, covariance, _, cumulants) = len(self.mean), self.end

@@ -192,7 +192,7 @@ class Likelihood:
         self, model: StateSpaceModel, discretisation: Discretisation, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The information and the score's observed covariance, for equations with these weights."""
-        total = self._total(Summer(self.filter(model, discretisation), "information", 0, weights))
+        total = self._total(Summer(self.filter(model, discretisation), "responses", 0, weights))
         return (weights[:, None, None] * total.information).sum(0), total.score_covariance
 
     def _probes(self, total: Sums) -> Probes:

@@ -62,8 +62,7 @@ class MixturePasses:
             for kind, span in model.part_spans():
                 if kind in model.mixing_parts:
                     total.information[0].diagonal()[span] += state.new_tensor(kind.units) ** -2
-            total.score_covariance.copy_(total.information[0])
-        return total
+        return total._replace(score_covariance=total.information[0])
 
     @functools.cached_property
     def posterior(self) -> ChainPosterior:
@@ -147,7 +146,7 @@ class MixturePasses:
         table = times.new_zeros(count, 1 + size, rows.stop - rows.start)
 
         def fill(some: Windows) -> Sums | None:
-            scores = MixtureScores(filter, some) if size else None
+            scores = MixtureScores(filter) if size else None
             tally = summer.empty() if summer else None
             for step in filter.steps(some):
                 values, leg = step.log_densities[:, None], step.leg

@@ -18,8 +18,7 @@ from sdeid.sde.parts import Bounds, Part
 class Observation(Part):
     """One way in which a row differs from the states at its time. A kind overrides what it changes.
 
-    The likelihood differentiates in its parameters by running the filter again, unless it gives
-    `variance_slopes`.
+    The likelihood differentiates in its parameters through `variance_slopes`.
     """
 
     hides_state: ClassVar[bool] = True  # whether a row leaves the state uncertain

@@ -1,209 +1,188 @@
-"""How the filter's predictions respond to the parameters, at the cost of a few evaluations.
+"""How the filter's predictions respond to the parameters: forwards, or by the adjoint.
 
-These responses only weigh the residuals, and are known before each residual is. So their errors
-cost a little efficiency and add no bias. They leave out how f changes a covariance, and how G
-changes a mean, which keeps the drift right even where G is modelled wrongly. Where states are
-hidden, their covariance sets the filter's gain, and how f changes it is kept.
+To first order, with the gain K, the row's error ε and s = S⁻¹ v, a step does
+
+    δm⁺ = (I − K H) δm + Cov[(I − K H) x − K ε, sᵀ (H x + ε)],    δP⁺ = Var[(I − K H) x − K ε],
+
+where each Cov and Var stands for its change. So everything is a moment of a few linear functions
+of x and ε, the step's outputs: the row, the updated states and that last sum.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sdeid.sde.matrices import clipped_cholesky, congruence, lower_triangle, product, symmetric
-from sdeid.sde.rules import named_rule
-from sdeid.sde.sigma_points import cubature_points
-from sdeid.sde.structure import advanced
+from sdeid.sde.matrices import identity, product, triangle_places
 from sdeid.statespace.filter import Filter, Step
-from sdeid.statespace.observation import VaryingNoise
-
-_rule = functools.cache(named_rule)
+from sdeid.statespace.sources import Slope, Source, Sources
 
 Pair = tuple[Tensor, Tensor]  # something of the mean, and the same of the covariance
 
 
-class Row(NamedTuple):
-    """One Kramers–Moyal coefficient's response to the parameters of one function."""
+class Outputs(NamedTuple):
+    of_end: Tensor  # (outputs, the entries of `step.end`, n)
+    of_errors: Tensor  # (outputs, recorded, n)
 
-    kind: int  # 0 in f, 1 in G
-    place: int  # there
-    span: slice  # the parameters
-    values: Tensor  # (parameters, n)
+    @classmethod
+    def of(cls, step: Step, row: Tensor, gain: Tensor, score: Tensor) -> "Outputs":
+        """`row` is the matrix through which the row is seen."""
+        of_errors, (recorded, d) = torch.cat([row, -gain, score[None]]), (len(row), len(gain))
+        of_end = of_errors.new_zeros(len(of_errors), *step.end.mean.shape)
+        of_end[:, step.recorded] = of_errors
+        of_end[recorded:-1, :d] += identity(d, row)
+        return cls(of_end, of_errors)
 
 
 class Sensitivity:
-    """Follows one chunk of windows. For each step it gives, whitened, the responses of the
-    predicted row's mean, (recorded, parameters from the first, n), and of its covariance's lower
-    triangle, (entries, parameters up to the last, n). Those begin at the noise's, or at the first
-    if states are hidden."""
+    """Follows one chunk of windows.
+
+    A pair of responses has the mean's, (entries, parameters from the first, n), and those of the
+    covariance's lower triangle, (entries, parameters up to the last, n). The second begin at the
+    noise's parameters, or at the first if states are hidden.
+    """
 
     def __init__(self, filter: Filter) -> None:
-        self._filter, self._sde = filter, filter.model.sde
-        self._spans = [span for _, span in filter.model.spans()]
-        self._drift, self._all = len(self._sde.theta("drift")), len(filter.model.theta())
-        self._state: Pair | None = None  # the responses of the filter's estimate
+        sde, self._recursive, self._sources = filter.model.sde, filter.recursive, Sources(filter)
+        self._recorded, self._states = len(filter.tracks.states), sde.structure.dimension
+        drift, self._size = len(sde.theta("drift")), len(filter.model.theta())
+        self._mean_end = self._size if self._recursive or sde.structure.hamiltonian else drift
+        self._covariance_start = 0 if self._states > self._recorded else drift
+        self._state: list[Slope] = []  # of the filter's estimate
 
     def of(self, step: Step) -> Pair:
-        if not self._filter.recursive:
-            responses = self.injected(step, step.whitener)
-            for span, slopes in self.error_slopes(step):
-                responses[1][:, span] += _spread(step.whitener, slopes)
-            return responses
-        mean, covariance = self.injected(step, None)
+        """The responses of the whitened row. They cost O(d⁴) for each parameter and row."""
+        outputs = self._outputs(step)
+        sources = [*self.injected(step, outputs), *self.shared(step, outputs)]
+        return self.updated(self.responses(sources))
+
+    def injected(self, step: Step, outputs: Outputs) -> list[Source]:
+        return [source.through(outputs.of_end) for source in self._sources.of_prediction(step)]
+
+    def shared(self, step: Step, outputs: Outputs) -> list[Source]:
+        """The row's errors and the last estimate, which all of a mixture's components share."""
+        sources = [Source(outputs.of_errors, self._sources.of_errors(step))]
         if self._state:
-            transfer = step.transfer(0)
-            mean += product(transfer, self._state[0])
-            covariance += product(congruence(transfer), self._state[1])
+            sources.append(Source(step.transfer(0), self._state).through(outputs.of_end))
+        return sources
 
-        picks, kept = step.update_maps()
-        seen = product(step.whitener, picks)
-        responses = product(seen, mean), product(congruence(seen), covariance)
-        errors = list(self.error_slopes(step))
-        for span, slopes in errors:
-            self._of_noise(responses[1])[:, span] += _spread(step.whitener, slopes)
-        score = product(step.precision, step.innovation * step.robust_weight)
-        self._state = self.updated(
-            (mean, covariance), step.recorded, kept, step.gain, score, errors
-        )
-        return responses
-
-    def updated(
-        self,
-        predicted: Pair,
-        recorded: slice,
-        kept: Tensor,
-        gain: Tensor,
-        score: Tensor,
-        errors: list[tuple[slice, Tensor]],
-    ) -> Pair:
-        """The responses of the estimate after a row, from I − K H, K, S⁻¹ v and `error_slopes`."""
-        mean, covariance = predicted
-        # A change of the gain moves the estimate in proportion to S⁻¹ v.
-        observed = symmetric(covariance, len(mean))[recorded]
-        mean[:, self._all - covariance.shape[1] :] += (observed * score[:, None, None]).sum(0)
-        mean, covariance = product(kept, mean), product(congruence(kept), covariance)
-        for span, slopes in errors:
-            self._of_noise(covariance)[:, span] += _spread(gain, slopes)
-            mean[:, self._drift :][:, span] -= product(gain, (slopes * score).transpose(0, 1))
+    def responses(self, sources: list[Source]) -> Pair:
+        """Of the outputs."""
+        like, first = sources[0].transfer, self._covariance_start
+        count, means = like.shape[2], self._recorded + self._states * self._recursive
+        mean = like.new_zeros(means, self._mean_end, count)
+        covariance = like.new_zeros(len(self._entries[0]), self._size - first, count)
+        for (entry, span, values), factor in self._factors(sources):
+            if len(entry) == 1:
+                mean[:, span].addcmul_(factor[:means, None], values)
+            else:
+                own = covariance[:, span.start - first : span.stop - first]
+                own.addcmul_(factor[:, None], values)
         return mean, covariance
 
-    def _of_noise(self, covariance: Tensor) -> Tensor:
-        """A view of a covariance's responses from the first parameter of the noise on."""
-        return covariance[:, covariance.shape[1] - (self._all - self._drift) :]
+    def of_row(self, responses: Pair) -> Pair:
+        r = self._recorded
+        return responses[0][:r], responses[1][: r * (r + 1) // 2]
 
-    def score(self, step: Step, residuals: Pair) -> Tensor:
-        """The responses times the residuals, summed: (2, parameters). It is only for exact rows,
-        where it needs no responses and is far cheaper."""
-        total = step.mean.new_zeros(2, self._all)
-        for factors, rows in self._nodes(step, step.whitener):
-            weights = [(f * r[:, None]).sum(0) for f, r in zip(factors, residuals, strict=True)]
-            for kind, place, span, values in rows:
-                total[kind, span].addmv_(values, weights[kind][place])
+    def updated(self, responses: Pair) -> Pair:
+        """Keep the estimate's responses for the next step, and give the row's."""
+        row, d = self.of_row(responses), self._states
+        if self._recursive:
+            mean, covariance = (a[len(b) :] for a, b in zip(responses, row, strict=True))
+            mean[:, self._covariance_start :] += covariance[-d:]
+            span = slice(self._covariance_start, self._size)
+            pairs = zip(triangle_places(d), covariance, strict=False)
+            self._state = [Slope((j,), slice(0, self._size), own) for j, own in enumerate(mean)]
+            self._state += [Slope(entry, span, own) for entry, own in pairs]
+        return row
+
+    def score(self, steps: Sequence[tuple[Step, Pair]]) -> Tensor:
+        """The sums of `of(step)` times each step's weights, for a vector and a symmetric matrix:
+        (2, parameters). The adjoint runs backwards, at O(d³ + parameters) for each row."""
+        r, total = self._recorded, steps[0][0].mean.new_zeros(2, self._size)
+        later: Pair | None = None  # the weights of the estimate's responses
+        for step, (vector, matrix) in reversed(steps):
+            outputs, matrix = self._outputs(step), matrix[:, :, None]
+            if self._recursive:  # the mean's equations then rest on covariances too
+                size, own = len(outputs.of_end), (vector, matrix[:, :, 0])
+                vector = vector.new_zeros(size, len(step.rows))
+                matrix = vector.new_zeros(size, size, 2, len(step.rows))
+                vector[:r], matrix[:r, :r, 1] = own
+                if later:
+                    vector[r:-1], matrix[r:-1, r:-1] = later
+                    matrix[r:-1, -1, 0] = matrix[-1, r:-1, 0] = later[0] / 2
+                later = _pulled(product(outputs.of_end, step.transfer(0)), vector, matrix)
+            for source in [*self.injected(step, outputs), *self.shared(step, outputs)]:
+                _add_score(total, source, vector, matrix)
         return total
 
-    def error_slopes(self, step: Step) -> Iterator[tuple[slice, Tensor]]:
-        """Of the observation errors' variances, with their columns in a covariance's responses."""
-        for part, span in self._filter.model.observation.spans(self._spans[-1].stop - self._drift):
-            predicted = step.end.mean[step.recorded]
-            slopes = part.variance_slopes(predicted)
-            if slopes is not None and len(slopes):
-                observation = self._filter.model.observation
-                if observation.get(VaryingNoise):  # where it would be negative, it is zero
-                    slopes = slopes * (observation.variance(predicted) > 0)
-                yield span, slopes
+    def information(self, step: Step, scales: Tensor) -> Tensor:
+        """Σ response responseᵀ for exact rows, with those of the covariance times `scales`:
+        (2, parameters, parameters). Each response is a sum of a few factors times slopes. The
+        factors' products come first, which spares a sum over the d² / 2 equations for each pair of
+        parameters."""
+        outputs, total = self._outputs(step), step.mean.new_zeros(2, self._size, self._size)
+        every = list(self._factors([*self.injected(step, outputs), *self.shared(step, outputs)]))
+        places = torch.arange(self._size, device=total.device)
+        for kind, scale in enumerate((1, scales)):
+            if not (own := [pair for pair in every if len(pair[0].entry) == 1 + kind]):
+                continue
+            slopes, factors = [s for s, _ in own], torch.stack([f for _, f in own]) * scale
+            batched = factors.permute(2, 0, 1).contiguous()
+            links = (batched @ batched.mT).permute(1, 2, 0).contiguous()
+            values = torch.cat([slope.values for slope in slopes])
+            columns = torch.cat([places[slope.span] for slope in slopes])
+            sizes = places.new_tensor([len(slope.values) for slope in slopes])
+            owners, first = torch.arange(len(slopes)).to(places).repeat_interleave(sizes), 0
+            for k, slope in enumerate(slopes):  # the blocks on and above the diagonal
+                links[k, k] /= 2
+                weighted = links[k].index_select(0, owners[first:]).mul_(values[first:])
+                total[kind, slope.span].index_add_(1, columns[first:], slope.values @ weighted.T)
+                first += len(slope.values)
+        return total + total.mT
 
-    def injected(self, step: Step, left: Tensor | None) -> Pair:
-        """∫ U E[δf] dt and ∫ U E[δG] Uᵀ dt, where U = left · ∂end / ∂state."""
-        if len(step.mean) > len(step.seen):
-            return self._injected_unseen(step)
-        size, count = len(step.end.mean if left is None else left), len(step.duration)
-        coupled = self._filter.recursive or self._sde.structure.hamiltonian
-        mean = step.mean.new_zeros(size, self._all if coupled else self._drift, count)
-        covariance = mean.new_zeros(size * (size + 1) // 2, self._all - self._drift, count)
-        for factors, rows in self._nodes(step, left):
-            for kind, place, span, values in rows:
-                columns = slice(span.start - kind * self._drift, span.stop - kind * self._drift)
-                (mean, covariance)[kind][:, columns].addcmul_(factors[kind][:, place, None], values)
-        return mean, covariance
+    def _outputs(self, step: Step) -> Outputs:
+        if not self._recursive:
+            return Outputs(step.whitener, step.whitener)
+        return Outputs.of(step, step.whitener, step.gain, step.score)
 
-    def _injected_unseen(self, step: Step) -> Pair:
-        """The same where states are hidden. Their covariance then sets the gain, so it gets the
-        drift's share too, ∫ U (E[δf zᵀ] + E[z δfᵀ]) Uᵀ dt, where z = x − m."""
-        (d, count), size, free = step.mean.shape, len(step.end.mean), self._sde.structure.unknown
-        mean = step.mean.new_zeros(size, self._all, count)
-        covariance = mean.new_zeros(size * (size + 1) // 2, self._all, count)
-        for share, weight in self._rule(step):
-            transfer, time = step.transfer(share), weight * step.duration
-            root = clipped_cholesky(_covariance_at(step, share) * step.followed)
-            arms = self._with_inputs(cubature_points(step.midway(share), root), step, share)
-            carried = product(transfer, root) * (time / (2 * d**0.5))
-            spreads, transfer = congruence(transfer[:, free]).mul_(time), transfer[:, free]
-            for kind, place, span, values in self._rows(arms.flatten(1)[..., None]):
-                values = values.unflatten(1, (2, d, count))
-                average = values.mean((1, 2))
-                if kind:
-                    covariance[:, span].addcmul_(spreads[:, place, None], average)
-                    continue
-                mean[:, span].addcmul_((transfer[:, place] * time)[:, None], average)
-                half, slopes = transfer[:, None, place, None] * carried, values[:, 0] - values[:, 1]
-                factors = lower_triangle(half + half.transpose(0, 1))
-                covariance[:, span] += product(factors, slopes.transpose(0, 1))
-        return mean, covariance
+    def _factors(self, sources: list[Source]) -> Iterator[tuple[Slope, Tensor]]:
+        """Each slope, with what a unit of it adds to the outputs' means or to their `_entries`."""
+        for transfer, slopes, weight in (source for source in sources if source.slopes):
+            weighted = transfer if weight is None else transfer * weight
+            first, second = weighted[self._entries[0]], transfer[self._entries[1]]
+            for slope in slopes:
+                i, j = slope.entry[0], slope.entry[-1]
+                factor = weighted[:, i] if len(slope.entry) == 1 else first[:, i] * second[:, j]
+                yield slope, factor if i == j else factor.addcmul_(first[:, j], second[:, i])
 
-    def _rule(self, step: Step) -> Iterator[tuple[float, float]]:
-        """Gauss's nodes, as shares of the interval, and their weights."""
-        flow = self._filter.discretisation
-        nodes = 1 + (flow.rotation > 0.4 or step.exposure is not None) + (flow.rate > 2)
-        return zip(*(v.tolist() for v in _rule(f"gauss{nodes}")), strict=True)
-
-    def _rows(self, points: Tensor) -> list[Row]:
-        """The responses, averaged over the last axis of the points, (variables, n, arms)."""
-        d, arms = len(self._sde.structure.unknown), points.shape[2]
-        blocks = self._sde.jacobian(points, points.new_ones(arms) / arms, "both")
-        return [
-            Row(int(row >= d), row if row < d else row - d, span, values)
-            for block, span in zip(blocks, self._spans, strict=True)
-            for row, values in enumerate(block.values.permute(1, 2, 0), block.rows.start)
-        ]
-
-    def _nodes(self, step: Step, left: Tensor | None) -> Iterator[tuple[Pair, list[Row]]]:
-        """At each node of Gauss's rule: what f and G there add to the end's mean and covariance,
-        and each coefficient's response to the parameters."""
-        for share, weight in self._rule(step):
-            transfer = step.transfer(share)[:, self._sde.structure.unknown]
-            transfer = transfer if left is None else product(left, transfer)
-            time, rows = weight * step.duration, self._rows(self._points(step, share).mT)
-            yield (transfer * time, congruence(transfer).mul_(time)), rows
-
-    def _points(self, step: Step, share: float) -> Tensor:
-        """Points, (variables, arms, n), that stand for the paths at this share of the interval."""
-        d, middle = len(step.mean), step.midway(share)
-        points = middle[:, None]
-        if self._filter.discretisation.wide:
-            covariance = step.covariance.lerp(step.end.covariance[:d, :d], share)
-            points = cubature_points(middle, clipped_cholesky(covariance * step.followed))
-        return self._with_inputs(points, step, share)
-
-    def _with_inputs(self, points: Tensor, step: Step, share: float) -> Tensor:
-        inputs = advanced(step.inputs, share * step.duration, self._sde.structure.timed)
-        return torch.cat([points, inputs[:, None].expand(-1, points.shape[1], -1)])
+    @functools.cached_property
+    def _entries(self) -> tuple[list[int], list[int]]:
+        """The places in the outputs' covariance that are needed: its rows, and its columns."""
+        r, d = self._recorded, self._states
+        places = triangle_places(r)
+        if self._recursive:
+            places += [(r + i, r + j) for i, j in triangle_places(d)]
+            places += [(r + d, r + j) for j in range(d)]
+        return [i for i, _ in places], [j for _, j in places]
 
 
-def _covariance_at(step: Step, share: float) -> Tensor:
-    """About the states' covariance at this share of the interval: what the flow makes of the first
-    one, and that share of what the noise adds."""
-    d = len(step.mean)
-
-    def carried(flow: Tensor) -> Tensor:
-        return product(product(flow[:d], step.covariance), flow[:d].transpose(0, 1))
-
-    added = step.end.covariance[:d, :d] - carried(step.transfer(0))
-    return carried(step.transfer(1 - share)) + share * added
+def _pulled(transfer: Tensor, vector: Tensor, matrix: Tensor) -> Pair:
+    """Uᵀ c and Uᵀ C U."""
+    back = transfer.transpose(0, 1)
+    return product(back, vector), product(back, product(back, matrix).transpose(0, 1))
 
 
-def _spread(matrix: Tensor, variances: Tensor) -> Tensor:
-    """The lower triangle of U diag(r) Uᵀ for each r in `variances`: (entries, variances, n)."""
-    return product(lower_triangle(matrix[:, None] * matrix), variances.transpose(0, 1))
+def _add_score(total: Tensor, source: Source, vector: Tensor, matrix: Tensor) -> None:
+    if not source.slopes:
+        return
+    weights = _pulled(source.transfer, vector, matrix)
+    vector, matrix = weights if source.weight is None else (w * source.weight for w in weights)
+    for entry, span, values in source.slopes:
+        if len(entry) == 1:
+            total[0, span].addmv_(values, vector[entry])
+        else:
+            for own, weight in zip(total[-matrix.shape[2] :], matrix[entry], strict=True):
+                own[span].addmv_(values, weight, alpha=len(set(entry)))

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sdeid.sde.matrices import congruence, lower_triangle, product
+from sdeid.sde.matrices import lower_triangle, product
+from sdeid.statespace.boundaries import boundaries_of
 from sdeid.statespace.discretisation import FASTEST
 from sdeid.statespace.filter import Filter, Step
 from sdeid.statespace.sensitivity import Pair, Sensitivity
 from sdeid.statespace.windows import Windows, scattered
 
-DIFFERENCE = 1e-3  # of a parameter, for the finite differences
+MANY_STATES = 4  # from which the information of exact rows is cheaper without their responses
 
-Wanted = Literal["loss", "score", "information"]  # each includes those before it
+Wanted = Literal["loss", "score", "information", "responses"]  # each includes those before it
 
 
 class Sums(NamedTuple):
@@ -57,33 +57,39 @@ class Summer:
 
     def empty(self) -> Sums:
         theta, recorded = self.filter.model.theta(), len(self.filter.tracks.states)
-        size, square = len(theta), (len(theta) if self.responds else 0,) * 2
-        shapes = (2, size), (2, *square), square, (recorded * (recorded + 3) // 2,), (2, recorded)
+        size, equations = len(theta), recorded * (recorded + 3) // 2
+        informed = size if self.responds or self.wanted == "information" else 0
+        weighed = size if self.weights is not None else 0
+        shapes = (2, size), (2, informed, informed), (weighed, weighed), (equations,), (2, recorded)
         return Sums._make([*map(theta.new_zeros, (*shapes, (), (), ())), []])
 
     def __call__(self, windows: Windows) -> Sums:
         sums, recorded = self.empty(), len(self.filter.tracks.states)
-        sensitivity, neighbours = Sensitivity(self.filter), list(self._neighbours(windows))
+        sensitivity, responds, weighted = Sensitivity(self.filter), self.responds, []
         # A variance's residual varies twice as much as a covariance's.
         halves = lower_triangle(1 - torch.eye(recorded).to(sums.loss) / 2).sqrt()[:, None]
         for step in self.filter.steps(windows):
             whitened, half = step.whitened * step.robust_weight, step.innovation_covariance
             expected = product(step.whitener, product(step.whitener, half).transpose(0, 1))
-            residuals = whitened, lower_triangle(whitened[:, None] * whitened - expected) * halves
-            if self.responds:
+            excess = whitened[:, None] * whitened - expected
+            residuals = whitened, lower_triangle(excess) * halves
+            if responds:
                 responses = sensitivity.of(step)
-                for place, change, steps in neighbours:
-                    _put_difference(responses, place, change, step, next(steps))
                 responses[1].mul_(halves[:, None])
                 if step.confined and not self.filter.recursive:
                     drift = len(self.filter.model.sde.theta("drift"))
                     residuals, responses = step.confined.efficient(residuals, responses, drift)
-                self._add(sums, residuals, responses)
-            elif self.wanted == "score":
-                sums.gradient.sub_(sensitivity.score(step, (whitened, residuals[1] * halves)))
+                if step.counted.any():
+                    self._add(sums, residuals, responses)
+            elif self.wanted != "loss":
+                weighted.append((step, (whitened, excess / 2)))
+                if self.wanted == "information":
+                    sums.information.add_(sensitivity.information(step, halves))
             sums.squares.add_(torch.cat(residuals).square_().sum(1))
             sums.loss.add_(step.negative_log_likelihood().sum())
             self.tally(sums, step)
+        if weighted:
+            sums.gradient.sub_(sensitivity.score(weighted))
         return sums
 
     def tally(self, sums: Sums, step: Step) -> None:
@@ -99,14 +105,19 @@ class Summer:
 
     @property
     def responds(self) -> bool:
-        """Whether the responses are formed. Only exact rows give a score without them."""
-        model = self.filter.model
-        exact = not (self.filter.recursive or model.part_spans() or model.sde.structure.walls)
-        return self.wanted == "information" or (self.wanted == "score" and not exact)
+        """Whether each row's responses are formed. The adjoint gives the score without them,
+        except where boundaries change an exact row's equations."""
+        model, recursive = self.filter.model, self.filter.recursive
+        if self.wanted in ("loss", "responses"):
+            return self.wanted == "responses"
+        if model.mixing_parts or (boundaries_of(model) and not recursive):
+            return True
+        structure = model.sde.structure
+        factored = structure.dimension >= MANY_STATES and structure == structure.plain
+        return self.wanted == "information" and (recursive or not factored)
 
     def _add(self, sums: Sums, residuals: Pair, responses: Pair) -> None:
-        rows = 0 if self.weights is None else len(sums.score_covariance)
-        scores = sums.gradient.new_zeros(rows, residuals[0].shape[1])
+        scores = sums.gradient.new_zeros(len(sums.score_covariance), residuals[0].shape[1])
         for kind, (residual, response) in enumerate(zip(residuals, responses, strict=True)):
             span = (
                 slice(-response.shape[1], None)
@@ -120,22 +131,3 @@ class Summer:
                     scores[span].addcmul_(slopes, self.weights[kind] * values)
         if self.weights is not None:
             sums.score_covariance.addmm_(scores, scores.T)
-
-    def _neighbours(self, windows: Windows) -> Iterator[tuple[int, float, Iterator[Step]]]:
-        """For each observation parameter with no slope of its own: its place from the end of θ,
-        a small decrease of it, and the filter's steps after that decrease."""
-        model = self.filter.model
-        theta, like = model.theta(), self.filter.tracks.states[:, :1]
-        for part, span in model.observation.spans(-len(model.observation.parameters)):
-            if self.responds and part.variance_slopes(like) is None:
-                for place in range(span.start, span.stop):
-                    moved, change = theta.clone(), DIFFERENCE * float(theta[place])
-                    moved[place] -= change
-                    other = replace(self.filter, model=model.with_theta(moved))
-                    yield place, change, other.steps(windows)
-
-
-def _put_difference(responses: Pair, place: int, change: float, step: Step, lower: Step) -> None:
-    widening = lower_triangle(step.innovation_covariance - lower.innovation_covariance)
-    responses[0][:, place] = product(step.whitener, lower.innovation - step.innovation) / change
-    responses[1][:, place] = product(congruence(step.whitener), widening) / change

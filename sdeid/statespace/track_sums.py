@@ -43,7 +43,7 @@ def track_sums(
     d, totals = model.sde.structure.dimension, []
     for copies, owners in _copies(likelihood, deviations):
         filter, probed = copies.filter(model, discretisation), PROBES / likelihood.count / nodes
-        summer = _TrackSummer(filter, "information", probed, own=own)
+        summer = _TrackSummer(filter, "responses", probed, own=own)
         work = functools.partial(summer.by_track, owners=owners, count=nodes * count)
         chunks = copies.chunks((d * (d + 3) // 2 + 2 * size) * (len(own) + 8))
         totals.append(parallel_sum(work, chunks, own.device))
