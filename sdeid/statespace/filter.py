@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sdeid.data.tracks import Tracks
 from sdeid.sde.matrices import (
@@ -235,12 +236,14 @@ class Filter:
 
     def steps(self, windows: Windows) -> Iterator[Step]:
         start, legs = self.first(windows.begin), self.legs(windows)
-        shape = self._first_shape(windows.begin)
-        for leg in legs:
-            step = self.step(leg, start, shape)
+        step = self.step(legs[0], start, self._first_shape(windows.begin))
+        yield step
+        for leg in legs[1:]:
+            # An outlier throws a hidden state far out, where one row could outweigh all the rest.
+            if len(step.mean) > len(step.seen):
+                leg = leg._replace(settled=leg.settled & (step.robust_weight == 1))
+            step = self.step(leg, self.within_reach(step.updated()), step.shape)
             yield step
-            if leg is not legs[-1]:
-                start, shape = self.within_reach(step.updated()), step.shape
 
     def legs(self, windows: Windows) -> list[Leg]:
         (rows, inside, scored), observation = windows.rows(), self.model.observation
@@ -264,6 +267,9 @@ class Filter:
             start, leg.inputs, duration, exposure, len(self.tracks.states)
         )
         followed &= ~self._propagator.strayed(end)
+        if self.recursive:  # where G is negative the gain would be zero, and the estimate stuck
+            least = self.marginals.precision[:, None]
+            followed &= (diagonal(end.covariance)[: len(least)] > -least.square()).all(0)
         end = self._repaired(end, followed)
         if shape:
             rates = diagonal(end.integrated_jacobian)[: len(self.tracks.states)]
@@ -358,9 +364,12 @@ class Filter:
             zero = covariance.new_zeros(())
             others = marginals.mean[states, None], covariance[..., None], zero, zero
             end = Carried(*(a.where(followed, b) for a, b in zip(end, others, strict=True)))
-        # A polynomial G can be indefinite in places, and the filter cannot go on from that.
+        # A polynomial G can be indefinite in places, and the filter cannot go on from that. Nor can
+        # it from a variance of zero, under which no row would move the estimate.
         if self.recursive:
-            return end._replace(covariance=outer(clipped_cholesky(end.covariance)))
+            least = self.marginals.precision
+            least = pad(least, (0, len(end.mean) - len(least)))[:, None] / 10
+            return end._replace(covariance=outer(clipped_cholesky(end.covariance, least)))
         return end
 
     @functools.cached_property

@@ -148,8 +148,9 @@ class Fit:
 
     @property
     def converged(self) -> bool:
-        """Whether the step that remains leaves less than the estimate's own uncertainty."""
-        return leftover(self.remaining, self.last_gain) < max(1, self.effective_dof / 2)
+        """Whether the step that remains leaves less than the estimate's own uncertainty. One that a
+        constraint forces may lose, and counts by the size of its loss."""
+        return leftover(abs(self.remaining), self.last_gain) < max(1, self.effective_dof / 2)
 
     @property
     def spent(self) -> bool:

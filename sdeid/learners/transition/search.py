@@ -269,6 +269,8 @@ class Search:
 
     @property
     def _flexible(self) -> Any:
+        if self.unrecorded.fewest:  # a free function could not fix a hidden state's units
+            return []
         return self.training.families[1:] if self._pilot_will_do else [Smooth()]
 
     def _forms(self, choice: Choice, flexible: Any) -> Iterator[Candidate[Choice]]:
