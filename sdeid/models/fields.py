@@ -84,10 +84,7 @@ class FieldModel(FittedSDE):
         return self.evaluate(points, drift=(0,))[0][0]
 
     def kramers_moyal_of_all(self, points: Tensor) -> Tensor:
-        rates, d = self.kramers_moyal(points), len(self.structure.unknown)
-        if not self.structure.known:
-            return rates
-        return torch.cat([self._with_known(rates[:d], points), rates[d:]])
+        return self._with_known(self.kramers_moyal(points), points)
 
     def linked(self, values: Tensor, part: Part) -> Tensor:
         """The Kramers–Moyal coefficients from the functions' values, unless a network gives G."""
@@ -151,9 +148,13 @@ class FieldModel(FittedSDE):
         first, *others = self.evaluate(points, drift, () if part == "drift" else (0,))
         return torch.cat([-first if gradient else first, *others])
 
-    def _with_known(self, f: Tensor, points: Tensor) -> Tensor:
-        known = self.structure.known
-        return torch.cat([f, self._known(points.unbind())])[self._order] if known else f
+    def _with_known(self, values: Tensor, points: Tensor) -> Tensor:
+        """With the known states' drifts in their places among the first rows."""
+        if not self.structure.known:
+            return values
+        rows, d = values.unbind(), len(self.structure.unknown)
+        drifts = [*rows[:d], *self._known(points.unbind()).unbind()]
+        return torch.stack([*(drifts[k] for k in self._order), *rows[d:]])
 
     @functools.cached_property
     def _held_box(self) -> Tensor:

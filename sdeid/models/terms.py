@@ -67,7 +67,7 @@ class Terms(Function):
         matrix = torch.block_diag(*blocks) @ table.matrix.to(blocks[0])
         rows = [len(block) for block in blocks]
         return lambda points: (
-            (matrix @ table.products(points)).view(-1, *points.shape[1:]).split(rows)
+            (matrix @ table.products(points)).view(-1, *points.shape[1:]).split_with_sizes(rows)
         )
 
     @staticmethod
@@ -161,15 +161,17 @@ class _Table:
         factors = {factor: k for k, factor in enumerate(dict.fromkeys(itertools.chain(*split)))}
         self._program = Program([formulas.symbol(name) for name in variables], list(factors))
         columns = itertools.zip_longest(*([factors[f] for f in s] for s in split), fillvalue=0)
-        self._columns = functools.cache(torch.tensor(list(columns)).to)
+        places = torch.tensor(list(columns))
+        self._columns = functools.cache(lambda device: places.to(device).unbind())
 
     def products(self, points: Tensor) -> Tensor:
         """(products, all the points)."""
-        factors, columns = self._program(points.flatten(1).unbind()), self._columns(points.device)
-        if len(columns) == 1:
+        factors = self._program(points.flatten(1).unbind())
+        first, *others = self._columns(points.device)
+        if not others:
             return factors
-        values = factors.index_select(0, columns[0])
-        for column in columns[1:]:
+        values = factors.index_select(0, first)
+        for column in others:
             values.mul_(factors.index_select(0, column))
         return values
 

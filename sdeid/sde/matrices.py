@@ -13,9 +13,10 @@ def outer(g: Tensor) -> Tensor:
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """(i, k, n) times (k, ..., n), as (i, ..., n)."""
-    columns = a.reshape(*a.shape[:2], *[1] * (b.ndim - 2), a.shape[2]).unbind(1)
-    total = columns[0] * b[0]
-    for column, row in zip(columns[1:], b[1:], strict=True):
+    rows, inner, count = a.shape
+    columns, others = a.view(rows, inner, *[1] * (b.ndim - 2), count).unbind(1), b.unbind()
+    total = columns[0] * others[0]
+    for column, row in zip(columns[1:], others[1:], strict=True):
         total.addcmul_(column, row)
     return total
 
@@ -57,27 +58,33 @@ def clipped_cholesky(
     L's diagonal is raised to `least`, (d, ...), where it would be smaller. In units of that,
     no entry is more than `steepest` times the diagonal one above it, which bounds L's inverse.
     """
-    factor, rest = torch.zeros_like(matrix), matrix
-    for j in range(len(matrix)):
-        room = diagonal(rest).clamp_min(torch.finfo(matrix.dtype).tiny).sqrt()
+    factor, rest, tiny = torch.zeros_like(matrix), matrix, torch.finfo(matrix.dtype).tiny
+    for j in range(last := matrix.shape[0] - 1):
+        room = diagonal(rest).clamp_min(tiny).sqrt_()
         factor[j, j] = pivot = room[0] if least is None else room[0].maximum(least[j])
-        if len(rest) > 1:
-            room = room[1:]
-            if steepest and least is not None:
-                room = room.minimum(pivot * (steepest * least[j + 1 :] / least[j]))
-            factor[j + 1 :, j] = below = (rest[1:, 0] / pivot).clamp(-room, room)
-            rest = torch.addcmul(rest[1:, 1:], below[:, None], below[None], value=-1)
+        room = room[1:]
+        if steepest and least is not None:
+            room = room.minimum(pivot * (steepest * least[j + 1 :] / least[j]))
+        factor[j + 1 :, j] = below = (rest[1:, 0] / pivot).clamp(-room, room)
+        rest = torch.addcmul(rest[1:, 1:], below[:, None], below, value=-1)
+    pivot = rest[0, 0].clamp_min(tiny).sqrt()
+    factor[last, last] = pivot if least is None else pivot.maximum(least[last])
     return factor
+
+
+def over_lower(matrix: Tensor, factor: Tensor) -> Tensor:
+    """M L⁻¹, for M (k, d, n) and a lower triangular L (d, d, n), by back substitution."""
+    result = matrix.clone(memory_format=torch.contiguous_format)
+    for j in reversed(range(factor.shape[0])):
+        column = result[:, j : j + 1].div_(factor[j, j])
+        if j:
+            result[:, :j].addcmul_(column, factor[j, :j], value=-1)
+    return result
 
 
 def inverse_lower(factor: Tensor) -> Tensor:
     """The inverse of a lower triangular (d, d, n)."""
-    inverse = identity(len(factor), factor).repeat(1, 1, factor.shape[2])
-    for j in range(len(factor)):
-        row = inverse[j, : j + 1].div_(factor[j, j])
-        if j + 1 < len(factor):
-            inverse[j + 1 :, : j + 1].addcmul_(factor[j + 1 :, j, None], row, value=-1)
-    return inverse
+    return over_lower(identity(len(factor), factor).expand_as(factor), factor)
 
 
 def stiffness(a: Tensor) -> Tensor:

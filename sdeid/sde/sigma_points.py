@@ -11,11 +11,12 @@ def sigma_points(mean: Tensor, root: Tensor, nodes: Tensor, centre: bool = False
     they differ between columns. The result is (d, k · columns, ...), node by node, after the mean
     itself if `centre` is set. The nodes ±√columns with equal weights give the cubature rule.
     """
-    first, columns = int(centre), root.shape[1]
-    points = mean.new_empty(len(mean), first + len(nodes) * columns, *mean.shape[1:])
-    points[:, :first] = mean[:, None]
-    for node, arms in zip(nodes, points[:, first:].split(columns, dim=1), strict=True):
-        torch.addcmul(mean[:, None], root, node, out=arms)
+    (d, columns, *rest), first, count = root.shape, int(centre), nodes.shape[0]
+    points = mean.new_empty(d, first + count * columns, *rest)
+    points[:, :first] = middle = mean[:, None]
+    nodes = nodes if nodes.ndim > 1 else nodes.view(count, 1, *[1] * len(rest))
+    arms = points[:, first:].view(d, count, columns, *rest)
+    torch.addcmul(middle[:, None], root[:, None], nodes, out=arms)
     return points
 
 

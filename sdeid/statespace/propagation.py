@@ -12,7 +12,7 @@ from numpy.polynomial import hermite_e
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sdeid.sde.matrices import clipped_cholesky, diagonal, inverse_lower, product, stiffness
+from sdeid.sde.matrices import clipped_cholesky, diagonal, over_lower, product, stiffness
 from sdeid.sde.sigma_points import sigma_points
 
 MAX_STEPS = 128  # in one interval
@@ -154,20 +154,17 @@ class Propagator:
         return torch.addcmul(packed, total, h, value=1 / 6)
 
     def _unpack(self, packed: Tensor, states: int) -> Carried:
-        d = self.box.shape[1]
-        mean, covariance, integrated_jacobian, cumulants = packed.split(
-            [states, states**2, states * d, 2 * d * self.cumulant_closure]
-        )
-        shapes = (
-            covariance.unflatten(0, (states, states)),
-            integrated_jacobian.unflatten(0, (states, d)),
-        )
-        return Carried(mean, *shapes, cumulants)
+        d, count = self.box.shape[1], packed.shape[1]
+        sizes = [states, states**2, states * d, 2 * d * self.cumulant_closure]
+        mean, covariance, jacobian, cumulants = packed.split_with_sizes(sizes)
+        squares = covariance.view(states, states, count), jacobian.view(states, d, count)
+        return Carried(mean, *squares, cumulants)
 
     def _slopes(self, packed: Tensor, inputs: Tensor, states: int) -> Tensor:
         mean, covariance, _, cumulants = self._unpack(packed, states)
         d, (low, high) = self.box.shape[1], self._bounds
-        least = self._thinnest * self.relative_size(mean[:d])
+        least = self._thinnest
+        least = least * self.relative_size(mean[:d]) if self._signed_width else least
         rule = _rule(self.cumulant_closure, packed.device)
         factor = clipped_cholesky(covariance[:d, :d], least, STEEPEST)
         points = sigma_points(mean[:d], factor, rule.nodes, centre=True).clamp_(low, high)
@@ -185,7 +182,7 @@ class Propagator:
         hermite = (rule.hermite @ arms.flatten(2)).unflatten(2, (d, -1))
         means = hermite[:, 0].sum(1).add_(values[:, 0])
 
-        a = product(hermite[:states, 1], inverse_lower(factor))
+        a = over_lower(hermite[:states, 1], factor)
         half = product(a, covariance[:d])
         change = (half + half.transpose(0, 1)).flatten(0, 1)
         places = _places(states, self.entries, packed.device)

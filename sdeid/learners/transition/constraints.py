@@ -1,4 +1,4 @@
-"""The constraints on a step: G stays positive at the data, and each parameter within its bounds."""
+"""The constraints on a step: variances stay positive, and each parameter within its bounds."""
 
 import math
 
@@ -11,6 +11,7 @@ from sdeid.models.terms import Terms
 from sdeid.optim.levenberg_marquardt import Constraints
 from sdeid.statespace.likelihood import remoteness
 from sdeid.statespace.model import StateSpaceModel
+from sdeid.statespace.observation import MeasurementNoise, VaryingNoise
 
 SPREAD_POINTS, REMOTE_POINTS = 1000, 200
 MOST_FALL = 50.0  # the factor by which a variance may fall in one step; this keeps it above zero
@@ -32,7 +33,7 @@ def support(tracks: Tracks, rows: Tensor, model: StateSpaceModel) -> Tensor:
     """The points, (variables, n), at which the states were at these rows."""
     states, structure = tracks.states[:, rows], model.sde.structure
     states = states.where(states.isfinite(), states.nanmean(1, keepdim=True))
-    noise = model.observation.variance(states).mean(1, keepdim=True).sqrt()
+    noise = model.observation.variance(states).sqrt()
     if structure.known:
         later = (rows + 1).clamp_max(len(tracks.times) - 1)
         steps = tracks.times[later] - tracks.times[rows]
@@ -50,8 +51,25 @@ def support(tracks: Tracks, rows: Tensor, model: StateSpaceModel) -> Tensor:
 
 
 def variance_rows(model: StateSpaceModel, points: Tensor) -> Tensor:
-    """The matrix that maps θ to each Gⱼⱼ at each point, where G is linear in θ. Other forms of G
-    are squares or exponentials, and need no constraint."""
+    """The matrix that maps θ to the variances that must be positive at each point."""
+    return torch.cat([_noise_rows(model, points), _error_rows(model, points)])
+
+
+def _error_rows(model: StateSpaceModel, points: Tensor) -> Tensor:
+    """Each state's error variance, where that follows the states."""
+    size, noise = len(model.theta()), model.observation.get(MeasurementNoise)
+    if not (noise and model.observation.get(VaryingNoise)):
+        return points.new_zeros(0, size)
+    values = points[: len(noise.variances)]
+    rows = points.new_zeros(size, *values.shape)
+    for part, span in model.part_spans():
+        if isinstance(part, MeasurementNoise | VaryingNoise):
+            rows[span] = part.variance_slopes(values)
+    return rows[:, list(noise.fitted)].flatten(1).T
+
+
+def _noise_rows(model: StateSpaceModel, points: Tensor) -> Tensor:
+    """Each Gⱼⱼ, where G is linear in θ. Its other forms are squares or exponentials."""
     sde, size = model.sde, len(model.theta())
     linear = not (sde.structure.hamiltonian or isinstance(sde, PositiveModel))
     if not (linear and sde.noise_functions and all(f.linear for f in sde.noise_functions)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from sdeid.learners.transition.constraints import (
     support,
     variance_rows,
 )
+from sdeid.learners.transition.effort import Effort
 from sdeid.learners.transition.objective import (
     MANY_WINDOWS,
     MOST_IDLE,
@@ -39,6 +40,7 @@ from sdeid.optim.levenberg_marquardt import (
 from sdeid.statespace.discretisation import FASTEST, TOLERANCE, Discretisation
 from sdeid.statespace.innovations import Innovations
 from sdeid.statespace.likelihood import Evaluation, Likelihood
+from sdeid.statespace.marginal_likelihood import MarginalLikelihood
 from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.score_tests import Residuals
 
@@ -56,6 +58,7 @@ class Fitter:
     tracks: Tracks
     optimizer: LevenbergMarquardt
     report: Callable[[Evaluation], None]
+    effort: Effort = field(default_factory=Effort)
 
     def start(
         self,
@@ -65,7 +68,8 @@ class Fitter:
         variances: Tensor | None = None,
     ) -> Fit:
         """One pass over `tracks`, which may be a sample. `variances` are the innovations'."""
-        passes = Passes(Likelihood.of(tracks, model, variances), self.report)
+        kind = MarginalLikelihood if model.individuals else Likelihood
+        passes = Passes(kind.of(tracks, model, variances), self.report, self.effort)
         points = support(self.tracks, self._extreme_rows, model)
         return Fit.at(self, passes, points, variance_rows(model, points), model, discretisation)
 
@@ -154,8 +158,9 @@ class Fit:
 
     @property
     def spent(self) -> bool:
-        """Whether so many passes have gained so little that further terms are not worth trying."""
-        return self.passes.idle > MOST_IDLE - 2 * SETBACK
+        """Whether further terms are not worth trying: many passes have gained little, or the search
+        has done all the work that it may."""
+        return self.passes.idle > MOST_IDLE - 2 * SETBACK or self.fitter.effort.exhausted
 
     @functools.cached_property
     def innovations(self) -> Innovations:

@@ -13,10 +13,9 @@ from sdeid.learners.estimate import Estimate
 from sdeid.learners.transition import boundaries, candidates, cycles, intervals, spreads, terms
 from sdeid.learners.transition.candidates import Proposer, Specification
 from sdeid.learners.transition.change_times import change_intervals
-from sdeid.learners.transition.effort import Effort
+from sdeid.learners.transition.fit import Fitter
 from sdeid.learners.transition.hidden import MOST_STATES, Unrecorded
 from sdeid.learners.transition.individuals import Variation
-from sdeid.learners.transition.marginal_fit import MarginalFitter
 from sdeid.learners.transition.mixtures import Mixtures
 from sdeid.learners.transition.omitted import omitted_terms
 from sdeid.learners.transition.search import Choice, Search
@@ -119,13 +118,7 @@ class Transition(Method):
             )
         unrecorded = self._unrecorded(structure == structure.plain and not simulated, training)
         assert isinstance(training.optimizer, LevenbergMarquardt)
-        effort = Effort()
-
-        def report(point: Evaluation) -> None:
-            training.report(_progress(point))
-            effort.count(point)
-
-        fitter = MarginalFitter(tracks, training.optimizer, report)
+        fitter = Fitter(tracks, training.optimizer, lambda point: training.report(_progress(point)))
         sensor = (False, False) if simulated else (self.resolution, self.clipping)
         observation = stated_observation(tracks, self.measurement_noise, self.exposure, *sensor)
         given = Specification(structure, observation, inertial)
@@ -135,7 +128,7 @@ class Transition(Method):
         if not variation.stated:
             proposers += mixtures.proposers(structure.timed or "time" in training.undeclared)
         search = Search(
-            fitter, given, training, proposers, mixtures.demands(), unrecorded, variation, effort
+            fitter, given, training, proposers, mixtures.demands(), unrecorded, variation
         )
         return _finished(search.run(), structure, tuple(search.selector.trials))
 

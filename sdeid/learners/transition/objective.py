@@ -12,9 +12,11 @@ from torch import Tensor
 
 from sdeid.learners.penalised import damping_scales
 from sdeid.learners.transition.constraints import step_constraints
+from sdeid.learners.transition.effort import Effort
 from sdeid.optim.levenberg_marquardt import Constraints, Objective, Quadratic, inverse
 from sdeid.statespace.discretisation import Discretisation
 from sdeid.statespace.likelihood import Evaluation, Likelihood
+from sdeid.statespace.marginal_likelihood import MarginalLikelihood
 from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.observation import VaryingNoise
 
@@ -43,6 +45,7 @@ class Passes:
 
     likelihood: Likelihood
     report: Callable[[Evaluation], None]
+    effort: Effort
     idle: int = 0  # the passes since the last that made progress
     record: float = math.inf  # the loss after it, or that of the fit to be beaten
     _anchor: Evaluation | None = None
@@ -50,18 +53,21 @@ class Passes:
 
     @property
     def sampled(self) -> bool:
-        return len(self.likelihood.windows) >= MANY_WINDOWS
+        """A sample of a track's rows says nothing of its marginal likelihood."""
+        many = len(self.likelihood.windows) >= MANY_WINDOWS
+        return many and not isinstance(self.likelihood, MarginalLikelihood)
 
     def at(self, model: StateSpaceModel, discretisation: Discretisation) -> Evaluation:
         """The model must have the same parameters as the last one."""
         point = self._anchor and self._near(self._anchor, model, discretisation)
         if not point:
             point = self.likelihood.at(model, discretisation)
+            self.effort.count(self.likelihood, point)
             if self.sampled and point.finite and not (point.strayed or model.mixing_parts):
                 self._anchor, self._before = point, None
         hidden = model.sde.structure.dimension > len(self.likelihood.tracks.states)
         mixed = model.mixing_parts and self.likelihood.lead
-        if hidden or mixed or model.observation.get(VaryingNoise):
+        if hidden or mixed or model.observation.get(VaryingNoise) or self.effort.exhausted:
             self._note(point)
         self.report(point)
         return point
@@ -71,8 +77,10 @@ class Passes:
         no root near the likelihood's peak. The solver would then circle, at a high cost a pass.
         Heavy tails are a sign of such a model, and halve the patience."""
         change, enough = point.loss - self.record, PAYING * point.count + 10
-        if change < -enough:
+        if change < -enough * (10 if self.effort.exhausted else 1):
             self.idle, self.record = 0, point.loss
+        elif self.effort.exhausted:
+            self.idle += MOST_IDLE // 2 + 1
         else:
             rough = point.dispersions[1] > HEAVY_TAILS or point.model.mixing_parts
             self.idle += SETBACK if not change < enough else 2 if rough else 1

@@ -21,7 +21,7 @@ from sdeid.learners.transition.candidates import (
     with_fewer_errors,
 )
 from sdeid.learners.transition.confinement import explodes, of_lower_degree
-from sdeid.learners.transition.effort import Effort, pass_cost
+from sdeid.learners.transition.effort import pass_cost
 from sdeid.learners.transition.fit import Fit, Fitter
 from sdeid.learners.transition.individuals import Variation
 from sdeid.learners.transition.initial import data_box, initial_guess
@@ -85,7 +85,6 @@ class Search:
     demands: list[Proposer]  # of the parts that the user asked for, whatever they gain
     unrecorded: hidden.Unrecorded
     variation: Variation
-    effort: Effort  # which counts the fitter's passes
     selector: Selector = field(default_factory=Selector)
 
     def run(self) -> Choice:
@@ -94,12 +93,15 @@ class Search:
         return choice if fit is choice.fit else replace(choice, fit=fit)
 
     def _chosen(self) -> Choice:
+        self.fitter.effort.allow(self._sample)
         choice = self._pilot(self.given, self._sample)
         for demand in self.demands:
+            self.fitter.effort.allow(self._sample)
             proposals = demand(choice.fit, choice.specification)
             choice = self._proposed(choice, max(proposals, key=lambda p: p.promise))
         choice = self.selector.select(choice, self._affordable)
         while more := self.unrecorded.required(choice.fit, choice.specification):
+            self.fitter.effort.allow(self._sample, 1 / 2)
             choice = self.selector.select(self._proposed(choice, more), self._affordable)
         if self._pilot_will_do:
             return self._on_all_rows(choice)
@@ -149,13 +151,13 @@ class Search:
     def _on_all_rows(self, choice: Choice) -> Choice:
         if choice.fit.tracks is self.fitter.tracks:
             return choice
-        choice = _moved(choice, self.fitter.tracks)
-        self.effort.renew()
-        return self.selector.select(choice, self._affordable)
+        self.fitter.effort.allow(self.fitter.tracks, 1 / 4)
+        return self.selector.select(_moved(choice, self.fitter.tracks), self._affordable)
 
     def _requested(self, pilot: Choice) -> Choice:
         """The model that was asked for, on all the rows."""
         first, *others = self.training.families
+        self.fitter.effort.allow(self.fitter.tracks, 2)
         choice = self._recast(pilot, first, "both")
         if choice.fit.point.strayed > HOPELESS:
             raise SdeidError(
@@ -182,18 +184,10 @@ class Search:
         return Selector().select(trial, self._individuals) if lost else trial
 
     def _affordable(self, choice: Choice) -> Iterator[Candidate[Choice]]:
-        if any(trial.accepted for trial in self.selector.trials):
-            self.effort.begin_limit()
-        model = choice.fit.model
-        if self.effort.affords(pass_cost(choice.fit.point, model.sde.latent, model.observation)):
-            fit = choice.fit
+        if _affords(fit := choice.fit, choice.specification):
             # In such a fit, a small gain says more about its other faults than about the part.
             least = WORTHWHILE * fit.point.count if hidden.is_precarious(fit) else 0
-            for candidate in self._parts(choice):
-                if candidate.promise > least:
-                    yield replace(
-                        candidate, fit=functools.partial(self.effort.trial, candidate.fit)
-                    )
+            yield from (part for part in self._parts(choice) if part.promise > least)
 
     def _parts(self, choice: Choice) -> Iterator[Candidate[Choice]]:
         fit = choice.fit
@@ -215,8 +209,7 @@ class Search:
 
     def _candidates(self, choice: Choice, propose: Proposer) -> Iterator[Candidate[Choice]]:
         for proposal in propose(choice.fit, choice.specification):
-            new = proposal.specification
-            if not self.effort.affords(pass_cost(choice.fit.point, new.latent, new.observation)):
+            if not _affords(choice.fit, proposal.specification):
                 continue
             yield Candidate(
                 proposal.name,
@@ -319,6 +312,11 @@ class Search:
             sde = replace(sde, latent=Latent(jumps=sde.jumps), offsets=None)
         individuals = self.variation.for_form(sde, fit)
         return _restarted(choice, replace(fit.model, sde=sde, individuals=individuals))
+
+
+def _affords(fit: Fit, parts: Specification) -> bool:
+    cost = pass_cost(fit.likelihood, fit.point, parts.latent, parts.observation)
+    return fit.fitter.effort.affords(cost)
 
 
 def _settled(fit: Fit, specification: Specification, earlier: tuple[Trial, ...] = ()) -> Choice:
