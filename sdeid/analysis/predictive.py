@@ -14,6 +14,7 @@ from sdeid.statespace.measuring import measured
 from sdeid.statespace.observation import FieldOfView
 
 PATHS = 300
+SHORT_PATHS = 1000  # where only a few rows of each are wanted
 MOST_STEPS = 1000
 FEWEST_ROWS = 10
 RESOLUTION = 0.3  # the step, in the model's shortest usual time scale
@@ -54,11 +55,11 @@ def simulate_like(
     model, tracks, innovations = diagnostics.model, diagnostics.tracks, diagnostics.innovations
     generator, usual = torch.Generator().manual_seed(seed), tracks.usual_step
     step = longest_step(diagnostics, NOISE_STEP)
-    counted = innovations.counted.nonzero()[:, 0]
+    counted, paths = innovations.counted.nonzero()[:, 0], SHORT_PATHS if rows else PATHS
     if rows:
         gaps = tracks.steps[torch.randint(len(tracks.steps), (rows,), generator=generator)]
         step = min(step, usual) / 4
-        gaps = gaps[: max(FEWEST_ROWS, int(3 * MOST_STEPS * step / usual))]
+        gaps = gaps[: max(FEWEST_ROWS, int(MOST_STEPS * step / usual))]
     else:
         duration = float(tracks.steps.sum()) / tracks.starts
         step = min(step, max(duration / 200, usual))
@@ -71,7 +72,7 @@ def simulate_like(
         ends = innovations.origin[-1, counted] + gaps.sum()
         counted = counted[ends <= ends.min().maximum(model.box[1, -1])]
     starts = innovations.origin[
-        :, counted[torch.randint(len(counted), (PATHS,), generator=generator)]
+        :, counted[torch.randint(len(counted), (paths,), generator=generator)]
     ]
     times = torch.cat([gaps.new_zeros(1), gaps.cumsum(0)])
     noise = wiener(model.structure.noises, starts, seed)
@@ -80,7 +81,7 @@ def simulate_like(
 
     d, recorded = len(states), len(tracks.states)
     near = contains(model.box[:, :d], model.structure.wrapped(states).flatten(1), slack=3)
-    near = near.view(len(times), PATHS).cumprod(0).bool()
+    near = near.view(len(times), paths).cumprod(0).bool()
     states = states.where(near, math.nan)
     observation, lost = diagnostics.state_space.observation, ~near[-1]
     if view := observation.get(FieldOfView):
@@ -93,12 +94,12 @@ def simulate_like(
         stated = stated[:, torch.randint(len(tracks.times), true.shape[1:], generator=generator)]
     seen = measured(observation, true, generator, stated)
     kept = near.T.flatten()
-    begins = starts[-1] if model.structure.timed else times.new_zeros(PATHS)
+    begins = starts[-1] if model.structure.timed else times.new_zeros(paths)
     simulation = Tracks(
         (times + begins[:, None]).flatten()[kept],
         seen[:, kept],
         starts[d : d + len(tracks.inputs)].repeat_interleave(len(times), dim=1)[:, kept],
-        (torch.arange(len(times)) == 0).repeat(PATHS)[kept],
+        (torch.arange(len(times)) == 0).repeat(paths)[kept],
         errors=None if stated is None else stated[:, kept],
     )
     return PredictiveSimulation(simulation, states, float(lost.double().mean()))

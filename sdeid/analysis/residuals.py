@@ -29,6 +29,7 @@ from sdeid.statespace.track_sums import with_deviations
 MOST_ROWS = 200_000
 REFIT_ROWS = 20_000
 REFIT_PARAMETERS = 1500  # beyond which the refits would take far longer than the fit
+SHORTEST_LEAD = 5  # rows
 BINS = 24
 
 
@@ -63,7 +64,7 @@ class ResidualDiagnostics:
     def of(cls, model: StateSpaceModel, tracks: Tracks) -> ResidualDiagnostics:
         """Individuals get one draw from their posteriors. The residuals are then distributed as
         at their true constants, whereas the best constants would leave them too small."""
-        return cls.of_all(model, tracks.some(MOST_ROWS, 500), draws=True)
+        return cls.of_all(model, tracks.worth(MOST_ROWS, 500), draws=True)
 
     @classmethod
     def of_all(
@@ -116,8 +117,10 @@ class ResidualDiagnostics:
         """One scoring step on the thinned tracks, read as factors on the drift and on G."""
         fine, model, d = self.discretisation, self.model, len(self.model.structure.unknown)
         coarse = replace(fine, rotation=stride * fine.rotation, rate=stride * fine.rate)
-        thinned = self.tracks.thinned(stride).some(REFIT_ROWS)
-        if not (local := local_fit(self.likelihood, self.state_space, thinned, coarse)):
+        thinned, lead = self.tracks.thinned(stride).worth(REFIT_ROWS), self.likelihood.lead
+        # The filter forgets its start in about the same time, and so in fewer rows.
+        likelihood = replace(self.likelihood, lead=min(lead, SHORTEST_LEAD + lead // stride))
+        if not (local := local_fit(likelihood, self.state_space, thinned, coarse)):
             return None
         step, spread = local.step(), local.covariance()
         points = self.visited[:, :: 1 + self.visited.shape[1] // 500]

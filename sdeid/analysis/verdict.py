@@ -173,7 +173,7 @@ def _jumps(diagnostics: ResidualDiagnostics, whitened: Tensor, seed: int) -> Fin
         return None
     model = diagnostics.state_space
     sharp = replace(model, observation=model.observation.without(MotionBlur))
-    simulated = diagnostics.likelihood.on(simulate_like(diagnostics, seed, rows=100).tracks)
+    simulated = diagnostics.likelihood.on(simulate_like(diagnostics, seed, rows=30).tracks)
     own = _whitened(Innovations.of(simulated, sharp, diagnostics.discretisation))
     share = max(NORMAL_FAR, (_far(own)[0] + 1) / _far(own)[1])
     if not too_many(share) and largest < 2 * float(own.nan_to_num(0).abs().max()):

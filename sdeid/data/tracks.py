@@ -141,6 +141,10 @@ class Tracks:
         heads = number * len(self.times) // pieces + offsets
         return self.among((heads[:, None] + places).flatten(), (places == 0).repeat(pieces))
 
+    def worth(self, count: int, length: int = 100) -> Tracks:
+        """`some`, with fewer rows where there are over three states, for sums that pool them."""
+        return self.some(3 * count // max(3, len(self.states)), length)
+
     def repeated(self, count: int) -> Tracks:
         """So many nameless copies, end to end."""
         arrays: dict[str, Any] = {k: values.tile(count) for k, values in self._by_row().items()}

@@ -123,4 +123,4 @@ def step_constraints(model: StateSpaceModel, variances: Tensor) -> Constraints:
                     )
                 )
                 least.append(sign * (bound - theta[k, None]))
-    return Constraints(torch.cat(rows), torch.cat(least))
+    return Constraints(torch.cat(rows) if len(rows) > 1 else variances, torch.cat(least))

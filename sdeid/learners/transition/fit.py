@@ -13,6 +13,7 @@ from torch import Tensor
 from sdeid.data.tracks import Tracks
 from sdeid.errors import Diverged
 from sdeid.learners.transition.constraints import (
+    MOST_FALL,
     extreme_rows,
     negative_rows,
     step_constraints,
@@ -191,10 +192,10 @@ class Fit:
         factor = factorise(curvature + (RIDGE * curvature.diagonal() + 1e-200).diag())
         new = theta + removal + directions @ newton_step(factor, gradient, None)
         # A change of terms may take a variance down by any factor, as long as it stays positive.
-        free_fall = removal.any() and (self.variance_rows @ new >= 0).all()
-        rows, least = step_constraints(
-            model, self.variance_rows[:0] if free_fall else self.variance_rows
-        )
+        variances, lowest = self.variance_rows, 0 if removal.any() else theta / MOST_FALL
+        if (variances @ (new - lowest) >= 0).all() and (removal.any() or not model.part_spans()):
+            variances = variances[:0]
+        rows, least = step_constraints(model, variances)
         least, rows = least - rows @ removal, rows @ directions
         live = rows.any(1)  # a state that has lost all the terms of its noise needs none
         return removal + directions @ newton_step(

@@ -22,7 +22,7 @@ def covariance(fit: Fit) -> Tensor:
     differences on a sample show. Priors add their precision to both.
     """
     model, whole, discretisation = fit.model.pruned(), fit.likelihood, fit.point.discretisation
-    some = whole if model.sde.latent.chain else whole.on(whole.tracks.some(SANDWICH_ROWS, 500))
+    some = whole if model.sde.latent.chain else whole.on(whole.tracks.worth(SANDWICH_ROWS, 500))
     information, meat = some.sandwich(model, discretisation, 1 / fit.point.dispersions)
     more, precision = whole.count / some.count, fit.prior.precision[fit.model.kept()].diag()
     directions = model.directions(model.chosen())
