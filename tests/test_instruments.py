@@ -185,3 +185,13 @@ def test_a_run_of_one_wild_value_is_dropped_like_a_single_one():
     rows = [0, 1, 500, 501, 502, 900, 2000, 2001]
     coded = table.assign(x=table.x.where(~table.index.isin(rows), -999))
     assert str(sdeid.fit(coded)) == str(sdeid.fit(table.drop(rows)))
+
+
+def test_noise_and_blur_are_both_found_where_g_varies():
+    true = system("x", drift=["-x"], diffusion=["sqrt(0.1 + 0.8*x**2)"])
+    fine = true.simulate(np.zeros((40, 1)), 0.01 * np.arange(7501), method="euler", step=0.01)
+    frames = ((fine[1:] + fine[:-1]) / 2).reshape(-1, 5, 40).mean(1)
+    frames += np.random.default_rng(0).normal(0, 0.05, frames.shape)
+    summary = sdeid.fit(list(frames.T), dt=0.05).summary
+    assert 0.02 < summary["exposure"] <= 0.05
+    assert summary["measurement_noise"] == pytest.approx([0.05], rel=0.15)

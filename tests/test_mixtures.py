@@ -225,3 +225,22 @@ def test_jumps_among_regimes_are_no_further_regime():
 def test_a_smooth_drift_with_one_well_is_not_taken_for_regimes():
     sde = sdeid.fit(recorded("saturating")[1])
     assert [trial["name"] for trial in sde.summary["candidates"]] == ["smooth drift"]
+
+
+@pytest.mark.parametrize("seed", [0, 5])
+def test_large_outliers_leave_no_false_term(seed):
+    rng = np.random.default_rng(seed)
+    table = recording(relaxing(), tracks=1, rows=8000, dt=0.05, seed=seed)
+    table["x"] += (rng.random(len(table)) < 0.02) * rng.normal(0, 1.5, len(table))
+    terms = {c.term: c.value for c in printing.constants(sdeid.fit(table))}
+    assert terms == {"x": pytest.approx(-1, rel=0.25), "1": pytest.approx(0.25, rel=0.06)}
+
+
+def test_a_jump_near_a_wall_keeps_its_size():
+    jumps, walls = {"rate": 0.5, "sd": {"x": 1}}, {"x": {"low": 0}}
+    true = system(
+        "x", drift=["-1"], diffusion=["0.8"], jumps=jumps, walls=walls, domain={"x": [0, 3]}
+    )
+    table = recording(true, tracks=10, rows=1500, dt=0.02)
+    summary = sdeid.fit(table, drift="-a", diffusion="s", walls=walls, jumps=True).summary
+    assert np.ravel(summary["jump_sd"]) == pytest.approx([1], abs=0.2)

@@ -7,6 +7,7 @@ import torch
 from scipy.signal import lfilter
 
 import sdeid
+from sdeid.data import sensors
 from sdeid.data.reading import read
 from sdeid.errors import SdeidError
 from sdeid.learners.transition.stated import stated_observation
@@ -121,3 +122,12 @@ def test_the_command_writes_what_python_returns(with_errors, sdeid_command, tmp_
     pd.testing.assert_frame_equal(written, sdeid.load(fitted).smooth(file), atol=1e-5)
     with pytest.raises(SdeidError, match="colums"):
         sdeid.load(fitted).smooth(file, colums={})
+
+
+def test_outliers_do_not_hide_a_grain():
+    rng = np.random.default_rng(0)
+    walk = rng.normal(0, 0.2, 20_000).cumsum() + (rng.random(20_000) < 0.01) * rng.normal(
+        0, 3, 20_000
+    )
+    tracks = read(np.round(walk / 0.15) * 0.15, dt=1).tracks
+    assert sensors.grain(tracks, 0) == pytest.approx(0.15)

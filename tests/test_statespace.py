@@ -6,16 +6,22 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.optimize
+import scipy.signal
 import scipy.stats
 import torch
 from helpers import recorded
 
 import sdeid
 from sdeid.data.reading import read
+from sdeid.learners.transition.initial import data_box, initial_guess
+from sdeid.models.sparse import Sparse
 from sdeid.optim.levenberg_marquardt import Constraints, factorise, newton_step
+from sdeid.sde.structure import Structure
 from sdeid.statespace.discretisation import Discretisation
 from sdeid.statespace.likelihood import Likelihood
+from sdeid.statespace.observation import MeasurementNoise, MotionBlur, ObservationModel
 from sdeid.statespace.smoother import smooth
+from sdeid.statespace.sums import Summer
 
 RATE, G, NOISE = 0.8, 1.5, 0.09
 
@@ -91,3 +97,45 @@ def test_a_constrained_step_is_the_quadratic_programmes_solution(seed):
     step = newton_step(factorise(torch.tensor(curvature)), torch.tensor(gradient), constraints)
     assert np.isclose(rows @ exact, least).any()
     np.testing.assert_allclose(step, exact, atol=1e-5)
+
+
+def _with_terms(d, **parts):
+    """A sparse model with every kind of slope, away from its best fit, and its likelihood."""
+    rng = np.random.default_rng(d)
+    rows = scipy.signal.lfilter([0.3], [1, -0.9], rng.normal(size=(400, d)), axis=0)
+    tracks = read(rows, dt=0.1).tracks
+    structure = Structure(tuple(f"x{j}" for j in range(d)), d)
+    structure = structure.with_velocities(parts.pop("inertial", ()))
+    observation = ObservationModel(tuple(parts.values()))
+    model = initial_guess(tracks, structure, data_box(tracks, structure), Sparse(2), observation)
+    theta, drift = model.theta(), len(model.sde.theta("drift"))
+    theta[:drift] = torch.tensor(rng.normal(0, 0.1, drift))
+    return model.with_theta(theta), Likelihood.of(tracks, model)
+
+
+@pytest.mark.parametrize(
+    ("d", "parts"),
+    [
+        (4, {}),
+        (2, {"noise": MeasurementNoise((0.01, 0.02), (0, 1)), "blur": MotionBlur(0.06, 0.1)}),
+        (2, {"noise": MeasurementNoise((0.01, 0.02), (1,)), "inertial": ("x0",)}),
+    ],
+)
+def test_the_adjoint_and_the_factored_information_agree_with_the_responses(d, parts):
+    model, likelihood = _with_terms(d, **parts)
+    filter = likelihood.filter(model, Discretisation(rotation=1.0, wide=True))
+    forward, backward, informed = (
+        Summer(filter, wanted)(likelihood.windows)
+        for wanted in ("responses", "score", "information")
+    )
+    assert forward.gradient.any(1).all()
+    torch.testing.assert_close(backward.gradient, forward.gradient)
+    torch.testing.assert_close(informed.information, forward.information)
+
+
+def test_the_score_for_the_exposure_is_the_likelihoods_slope():
+    model, likelihood = _with_terms(2, blur=MotionBlur(0.06, 0.1))
+    theta, step = model.theta(), 1e-6 * torch.eye(len(model.theta()))[-1]
+    up, down = (likelihood.at(model.with_theta(theta + h), Discretisation()) for h in (step, -step))
+    # The closed form is of first order in the exposure times the rate, which is about 1.
+    assert float(up.gradients[:, -1].sum()) == pytest.approx((up.loss - down.loss) / 2e-6, rel=0.06)

@@ -44,7 +44,8 @@ def longest_step(diagnostics: ResidualDiagnostics, noise_share: float) -> float:
     reach = innovations.variances.sum(1) / innovations.duration.sum()
     limit = float((noise_share * diagnostics.visited[model.structure.unknown].var(1) / reach).min())
     step = RESOLUTION / max(*rates, 1e-9 / diagnostics.tracks.usual_step)
-    return min(step, limit if model.structure.walls else max(step / 10, limit))
+    # A bounce misplaces a path by a share of its step, which the density near the wall shows.
+    return min(step, limit / 4 if model.structure.walls else max(step / 10, limit))
 
 
 def simulate_like(

@@ -10,6 +10,7 @@ from sdeid.data.tracks import Tracks
 MOST_ROWS = 100_000
 COARSE = 0.02  # the share of a step's variance beyond which rounding is worth modelling
 FINE_STEPS = 1 - 0.5**0.5  # minus the changes' correlation, where steps are far below the grain
+WILD = 6.0  # times a change's median size: four deviations, if it is normal
 FEWEST_TIES = 10
 ON_GRID = 0.1  # of the spacing: the values were perhaps written to fewer digits than it has
 SLOWER = 3.0  # standard errors, by which a state must linger at the last level of a grid
@@ -25,6 +26,9 @@ def grain(tracks: Tracks, state: int) -> float:
     places = (values.diff() / values.diff().median()).round().cumsum(0)
     spacing = float((values[-1] - values[0]) / places[-1])
     on_grid = ((values[1:] - values[0]) / spacing - places).abs().max() < ON_GRID
+    # A few outliers must not make the steps seem long beside the grain.
+    reach = max(spacing, WILD * float(changes.abs().median()))
+    changes = changes.clamp(-reach, reach)
     size = float(changes.square().mean())
     # A rounding error is taken back by the next change. A count lies on a grid without one.
     taken_back = -float((changes[1:] * changes[:-1]).mean())

@@ -66,17 +66,24 @@ class Formula(Function):
         ]
 
     def derivatives(self, points: Tensor, orders: Orders) -> Tensor:
-        return self._values(points, orders, by_constants=False)
+        return self._run(_program(*self._key, orders), points)
+
+    def sensitivity(self, points: Tensor, orders: Orders, weights: Tensor) -> Tensor:
+        program, places, rows = _slopes(*self._key, orders)
+        values = points.new_zeros(len(self.constants) * rows, points.shape[1])
+        values[places] = self._run(program, points) @ weights
+        return values.view(len(self.constants), rows, points.shape[1]).permute(2, 1, 0)
 
     def pullback(self, points: Tensor, orders: Orders, cotangent: Tensor) -> Tensor:
-        values = self._values(points, orders, by_constants=True)
-        values = values.unflatten(0, (len(self.constants), cotangent.shape[2]))
-        return torch.einsum("irjs,kjis->irk", cotangent, values)
+        values = self.sensitivity(points.flatten(1)[..., None], orders, points.new_ones(1))
+        return torch.einsum("irjs,isjk->irk", cotangent, values.unflatten(0, points.shape[1:]))
 
-    def _values(self, points: Tensor, orders: Orders, by_constants: bool) -> Tensor:
-        key = self.texts, self.variables, self.constants, self.noises, self.states
-        values = _program(*key, orders, by_constants)([*points, *self.theta])
-        return values.nan_to_num(0, 0, 0)
+    @property
+    def _key(self) -> tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...], int, int]:
+        return self.texts, self.variables, self.constants, self.noises, self.states
+
+    def _run(self, program: Program, points: Tensor) -> Tensor:
+        return program([*points, *self.theta]).nan_to_num(0, 0, 0)
 
 
 def _outputs(texts: tuple[str, ...], names: tuple[str, ...], noises: int) -> list[sympy.Expr]:
@@ -87,21 +94,30 @@ def _outputs(texts: tuple[str, ...], names: tuple[str, ...], noises: int) -> lis
     return [g.row(j).dot(g.row(k)) for j in range(g.rows) for k in range(j + 1)]
 
 
+Names = tuple[str, ...]
+
+
 @functools.lru_cache(maxsize=64)
 def _program(
-    texts: tuple[str, ...],
-    variables: tuple[str, ...],
-    constants: tuple[str, ...],
-    noises: int,
-    states: int,
-    orders: Orders,
-    by_constants: bool,
+    texts: Names, variables: Names, constants: Names, noises: int, states: int, orders: Orders
 ) -> Program:
     names = variables + constants
     outputs = formulas.derivatives(_outputs(texts, names, noises), variables[:states], orders)
-    if by_constants:
-        outputs = formulas.derivatives(outputs, constants, (1,))
     return Program([formulas.symbol(name) for name in names], outputs)
+
+
+@functools.lru_cache(maxsize=64)
+def _slopes(
+    texts: Names, variables: Names, constants: Names, noises: int, states: int, orders: Orders
+) -> tuple[Program, list[int], int]:
+    """Of the outputs' derivatives in the constants, those that are not zero; their places in the
+    table (constants, outputs); and the number of outputs."""
+    names = variables + constants
+    outputs = formulas.derivatives(_outputs(texts, names, noises), variables[:states], orders)
+    table = formulas.derivatives(outputs, constants, (1,))
+    places = [k for k, slope in enumerate(table) if slope != 0]
+    program = Program([formulas.symbol(name) for name in names], [table[k] for k in places])
+    return program, places, len(outputs)
 
 
 @dataclass(frozen=True)

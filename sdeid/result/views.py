@@ -66,6 +66,12 @@ def parts(model: FittedSDE, estimate: Estimate) -> list[str]:
     if found["exposure"]:
         exposure = _measured(found["exposure"], found["exposure_error"])
         lines.append(f"Motion blur: each value is a mean over a time of {exposure}.")
+        noise = estimate.observation.get(MeasurementNoise)
+        if found["exposure_error"] and noise and len(noise.fitted) == len(noise.variances):
+            lines.append(
+                "Only the way G varies tells the blur from the noise, and it leaves the exposure "
+                "and G too small. State exposure if you know it."
+            )
     for period, error in zip(structure.forcing, estimate.period_errors, strict=True):
         lines.append(f"The process is forced with a period of {_measured(period, error, 9)}.")
     if structure.timed and (structure.trend or structure.forcing):

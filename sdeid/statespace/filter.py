@@ -29,6 +29,7 @@ from sdeid.statespace.discretisation import FASTEST, Discretisation, weight_fact
 from sdeid.statespace.marginals import Marginals
 from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.observation import Rounding
+from sdeid.statespace.outliers import Outliers
 from sdeid.statespace.propagation import Carried, Propagator, standardised_cumulants
 from sdeid.statespace.windows import Windows
 
@@ -191,10 +192,11 @@ class Step:
 
     def transfer(self, share: float) -> Tensor:
         """About ∂end / ∂state, for the state at this share of the interval."""
-        free = self._free_transfer(share)
+        free = self.free_transfer(share)
         return product(self.confined.transfer, free) if self.confined else free
 
-    def _free_transfer(self, share: float) -> Tensor:
+    def free_transfer(self, share: float) -> Tensor:
+        """The same as it would be without boundaries."""
         jacobian, largest = self._capped_jacobian
         states = exponential(jacobian * (1 - share), largest) * self.followed
         if self.exposure is None:
@@ -340,6 +342,9 @@ class Filter:
         low, high = observation.interval(values.nan_to_num())
         noise = observation.variance(values.nan_to_num(), self._stated(rows))
         noise = noise + (high - low).square().nan_to_num(posinf=0) / 12
+        # Were the filter sure of a first row that is an outlier, it would take the next for some.
+        if outliers := observation.get(Outliers):
+            noise = noise + noise.new_tensor(outliers.variances)[:, None]
         gain = (1 - noise / variance[seen]).clamp_min(0.1) * values.isfinite()
         mean[seen] += gain * (values - mean[seen]).nan_to_num()
         variance[seen] *= 1 - gain

@@ -187,12 +187,13 @@ class MixedStep:
 
     @functools.cached_property
     def _jump_transfer(self) -> Tensor:
-        """A jump is taken to happen halfway, and the flow to carry it linearly."""
-        return self.regimes[0].transfer(0.5)
+        """A jump is taken to happen halfway, and the flow to carry it linearly. Any wall then
+        acts on the sum."""
+        return self.regimes[0].free_transfer(0.5)
 
     @functools.cached_property
     def _jump_timing(self) -> Tensor:
-        return self.regimes[0].transfer(0) - self.regimes[0].transfer(1)
+        return self.regimes[0].free_transfer(0) - self.regimes[0].free_transfer(1)
 
 
 @dataclass(frozen=True)

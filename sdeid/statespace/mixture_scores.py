@@ -55,7 +55,9 @@ class MixtureScores:
             for c in on_mean.nonzero()[:, 0].tolist():
                 for weight, response in zip(slope[:, c] * on_mean[c], mean, strict=True):
                     scores[c, : len(response)].addcmul_(response, weight)
-                for weight, response in zip(curve[:, c] * on_covariance[c], covariance, strict=True):
+                for weight, response in zip(
+                    curve[:, c] * on_covariance[c], covariance, strict=True
+                ):
                     scores[c, noise].addcmul_(response, weight)
         for place, change, other in self._moved:
             moved = replace(step, filter=other).log_densities

@@ -126,7 +126,7 @@ class Sensitivity:
         outputs, total = self._outputs(step), step.mean.new_zeros(2, self._size, self._size)
         every = list(self._factors([*self.injected(step, outputs), *self.shared(step, outputs)]))
         places = torch.arange(self._size, device=total.device)
-        for kind, scale in enumerate((1, scales)):
+        for kind, scale in enumerate((scales.new_ones(()), scales)):
             if not (own := [pair for pair in every if len(pair[0].entry) == 1 + kind]):
                 continue
             slopes, factors = [s for s, _ in own], torch.stack([f for _, f in own]) * scale

@@ -48,8 +48,8 @@ class Sources:
     filter: Filter
 
     def of_prediction(self, step: Step) -> Iterator[Source]:
-        """They act on `step.end`. With U = ∂end / ∂state, f adds ∫ U E[δf] dt to its mean and G adds
-        ∫ U E[δG] Uᵀ dt to its covariance. Gauss's rule takes the integrals."""
+        """They act on `step.end`. With U = ∂end / ∂state, f adds ∫ U E[δf] dt to its mean, and G
+        adds ∫ U E[δG] Uᵀ dt to its covariance. Gauss's rule takes the integrals."""
         flow = self.filter.discretisation
         nodes = 1 + (flow.rotation > 0.4 or step.exposure is not None) + (flow.rate > 2)
         node = self._hidden_node if len(step.mean) > len(step.seen) else self._node
@@ -99,8 +99,7 @@ class Sources:
 
     def _exposure(self, step: Step, exposure: float, span: slice) -> Source:
         """A longer exposure e moves the blurred value by (x(T − e) − y) / e. On a smooth path that
-        is (y − x(T)) / e, and the noise within the exposure takes a further G / 3 from y's variance.
-        """
+        is (y − x(T)) / e. The noise within the exposure takes G / 3 more from y's variance."""
         (mean, covariance, *_), seen, blurred = step.end, slice(len(step.seen)), step.recorded
         points = self._with_inputs(mean[: len(step.mean), None], step, 1.0)[:, 0]
         noise = outer(self.filter.model.sde.coefficients(points)[1][seen])

@@ -18,6 +18,7 @@ from sdeid.learners.transition.screening import with_scaled_noise
 from sdeid.optim.levenberg_marquardt import inverse
 from sdeid.sde.latent import Latent
 from sdeid.sde.structure import Structure
+from sdeid.statespace.innovations import Innovations
 from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.observation import (
     MeasurementNoise,
@@ -86,14 +87,12 @@ def measurement_noise(fit: Fit, now: Specification) -> Iterator[Proposal]:
 
 
 def varying_noise(fit: Fit, now: Specification) -> Iterator[Proposal]:
-    """The products of successive innovations' scores are the score for the errors' variance at the
-    row between them. If that variance follows the state, so do they."""
+    """If the errors' variance follows the state, so does each row's score for it."""
     innovations, recorded = fit.innovations, len(fit.tracks.states)
     noise = now.observation.get(MeasurementNoise)
     if now.observation.get(VaryingNoise) or recorded > FEW_STATES or not (noise and noise.fitted):
         return
-    both = innovations.counted[1:] & innovations.counted[:-1]
-    scores = -(innovations.earlier_score[:, 1:] * innovations.score[:, :-1])[:, both]
+    both, scores = _error_scores(innovations)
     states = innovations.origin[:recorded, 1:][:, both]
     flat = VaryingNoise((), tuple(states.mean(1).tolist()), tuple(states.std(1).tolist()))
     varying = flat.with_parameters([0.0] * (2 * recorded**2))
@@ -101,6 +100,13 @@ def varying_noise(fit: Fit, now: Specification) -> Iterator[Proposal]:
     yield Proposal(
         varying.name, promise, replace(now, observation=now.observation.with_part(varying))
     )
+
+
+def _error_scores(innovations: Innovations) -> tuple[Tensor, Tensor]:
+    """Whether each pair of successive rows is counted; and, for those that are, the score for the
+    variance of the first one's errors, which is a product of the two innovations' scores."""
+    both = innovations.counted[1:] & innovations.counted[:-1]
+    return both, -(innovations.earlier_score[:, 1:] * innovations.score[:, :-1])[:, both]
 
 
 def _gain_by_variation(varying: VaryingNoise, states: Tensor, scores: Tensor) -> float:
@@ -119,12 +125,11 @@ def _varying_from_the_start(fit: Fit, now: Specification, share: Tensor) -> Iter
     innovations, recorded = fit.innovations, len(fit.tracks.states)
     if recorded > FEW_STATES or now.inertial or now.hidden or now.latent.regimes > 1:
         return
-    both = innovations.counted[1:] & innovations.counted[:-1]
+    both, scores = _error_scores(innovations)
     states, variances = innovations.origin[:recorded, :-1][:, both], innovations.variances[:, :-1]
     variances = variances[:, both].maximum(variances.mean(1, keepdim=True) / 100)
     flat = VaryingNoise((), tuple(states.mean(1).tolist()), tuple(states.std(1).tolist()))
     features = torch.cat([torch.ones_like(states[:1]), flat.features(states)])
-    scores = -(innovations.earlier_score[:, 1:] * innovations.score[:, :-1])[:, both]
     # What a constant error would explain is taken out, or any G(x) would seem to show this.
     level = (scores / variances.square()).sum(1) / variances.pow(-4).sum(1)
     gain = _gain_by_variation(
@@ -166,6 +171,34 @@ def motion_blur(fit: Fit, now: Specification) -> Iterator[Proposal]:
     blur = MotionBlur(0.8 * step, step)
     specification = replace(now, observation=observation.with_part(blur))
     yield Proposal(blur.name, float(gains[shown].sum()) - PART, specification)
+
+
+def noise_with_blur(fit: Fit, now: Specification) -> Iterator[Proposal]:
+    """Successive changes have the covariance G e / 6 − R, for an exposure e and errors of variance
+    R. So one of the two stands in for both, unless G varies from row to row."""
+    blur, noise = now.observation.get(MotionBlur), now.observation.get(MeasurementNoise)
+    if now.inertial or now.hidden or now.observation.get(VaryingNoise) or bool(blur) == bool(noise):
+        return
+    if not (blur and blur.longest) and not (noise and noise.fitted):
+        return
+    innovations, step = fit.innovations, fit.tracks.usual_step
+    both, scores = _error_scores(innovations)
+    noises = (innovations.variances / innovations.duration)[:, 1:][:, both]
+    # The scores for each state's R, and for its own exposure.
+    terms = torch.stack([scores, -noises * scores / 6], dim=1)
+    covariances = torch.stack([inverse(own @ own.T) for own in terms])
+    changes, new = (covariances @ terms.sum(2, keepdim=True))[..., 0], int(not blur)
+    gains = changes[:, new].clamp_min(0).square() / covariances[:, new, new] / 2
+    exposure = min(step, now.observation.exposure + float(changes[gains.argmax(), 1]))
+    if gains.max() < PART or exposure < step / 10:
+        return
+    variances = noises.mean(1) * (exposure - now.observation.exposure) / 6
+    variances = variances.clamp_min(0) + variances.new_tensor(noise.variances if noise else 0)
+    both_parts = now.observation.with_part(MotionBlur(exposure, step)).with_part(
+        MeasurementNoise(tuple(variances.tolist()), tuple(range(len(variances))))
+    )
+    promise = float(gains.sum()) - PART
+    yield Proposal("measurement noise with blur", promise, replace(now, observation=both_parts))
 
 
 def inertia(fit: Fit, now: Specification, with_noise: bool) -> Iterator[Proposal]:

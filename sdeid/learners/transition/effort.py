@@ -15,9 +15,11 @@ from sdeid.statespace.outliers import Outliers
 
 # The unit of work is one parameter's responses at one row, which take about 60 ns of one core.
 ALLOWANCE = 1.8e8  # for a search on a small file
-PLAIN_PASSES = 100  # what a search on a large one may cost, in passes of a plain model
+PLAIN_PASSES = 24  # what a search on a large one may cost, in passes of a plain model
+USUAL_TERMS = 30  # in such a model, for each state
 TRIAL_PASSES = 8  # the fewest that a trial needs
 INTEGRATION = 2.5  # one step of it, for each of (d + 1)² values
+EVALUATION = 0.1  # and for each state and each term that is in use
 CALLS = 2000  # windows that cost as much as the calls of one step, however few they act on
 
 
@@ -31,7 +33,8 @@ class Effort:
 
     def allow(self, tracks: Tracks, share: float = 1.0) -> None:
         """For a stage of the search, on these rows. What the last one left is kept."""
-        plain = tracks.observations * INTEGRATION * (len(tracks.states) + 1) ** 2
+        d = len(tracks.states)
+        plain = tracks.observations * (INTEGRATION * (d + 1) ** 2 + USUAL_TERMS * d)
         self.left = max(self.left, share * max(ALLOWANCE, PLAIN_PASSES * plain))
 
     @property
@@ -56,6 +59,7 @@ def pass_cost(
     steps = latent.regimes * STEP_COUNTS[flow.level] * (1.5 if flow.cumulant_closure else 1)
     steps += (components - 1) / 3
     length = int((windows.end - windows.begin).max()) - 1
-    values = (point.model.sde.structure.dimension + 1) ** 2
-    integration = (len(windows) + CALLS) * INTEGRATION * values * steps
-    return length * (integration + len(windows) * len(point.gradients[0]))
+    d, chosen = point.model.sde.structure.dimension, point.model.chosen()
+    integration = (len(windows) + CALLS) * INTEGRATION * (d + 1) ** 2
+    integration += len(windows) * EVALUATION * d * int(chosen.sum())
+    return length * (steps * integration + len(windows) * len(chosen))

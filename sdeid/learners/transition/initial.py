@@ -12,6 +12,7 @@ from sdeid.sde.matrices import lower_triangle
 from sdeid.sde.structure import Structure
 from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.observation import ModelError, ObservationModel
+from sdeid.statespace.outliers import Outliers
 
 
 def data_box(tracks: Tracks, structure: Structure) -> Tensor:
@@ -35,7 +36,11 @@ def initial_guess(
     """No drift, and a constant G that explains what the observation errors leave of the changes."""
     step = tracks.usual_step
     short = tracks.steps.clamp_min(step)  # the changes are scaled to the usual step
-    size = (tracks.changes().square() * step / short).nanmean(1)
+    squares = tracks.changes().square() * step / short
+    if outliers := observation.get(Outliers):  # each is in two changes
+        ordinary = squares.nanquantile(max(0.5, 1 - 3 * outliers.share), dim=1, keepdim=True)
+        squares = squares.minimum(ordinary.where(ordinary > 0, math.inf))
+    size = squares.nanmean(1)
     sde = assemble(structure, box, sparse.drift(structure, box), sparse.noise(structure, box))
     errors = observation.variance(size[:, None])[:, 0]
     variances = (size - 2 * errors).maximum(size / 5) / step  # a change has the variance G h + 2 R

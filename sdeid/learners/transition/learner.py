@@ -164,6 +164,7 @@ class Transition(Method):
             (open_noise, candidates.measurement_noise),
             (open_noise, candidates.varying_noise),
             (self.exposure is None, candidates.motion_blur),
+            (open_noise and self.exposure is None, candidates.noise_with_blur),
             (True, unrecorded),
             ("walls" in training.undeclared, boundaries.walls_and_exits),
             ("walls" in training.undeclared, boundaries.moved_boundaries),

@@ -11,11 +11,13 @@ from sdeid.errors import SdeidError
 from sdeid.learners.transition import change_times, tails
 from sdeid.learners.transition.candidates import Proposal, Proposer, Specification
 from sdeid.learners.transition.fit import Fit
+from sdeid.learners.transition.penalty import PART
 from sdeid.learners.transition.regimes import hidden_chain, without_chain
 from sdeid.learners.transition.stated import AUTO
 from sdeid.sde.chains import Volatility
 from sdeid.sde.latent import Latent
 from sdeid.statespace.model import StateSpaceModel
+from sdeid.statespace.outliers import Outliers
 
 MOST_DEMANDED = 6  # regimes
 FAST_VOLATILITY = 0.15  # its rate times the step
@@ -44,11 +46,9 @@ class Mixtures:
         return found
 
     def proposers(self, in_time: bool) -> list[Proposer]:
-        events: dict[str, Any] = {"jumps": self.jumps, "outliers": self.outliers}
         proposers: list[Proposer] = [
-            functools.partial(hidden_chain, regimes=self.regimes, volatility=self.volatility),
-            functools.partial(tails.heavy_tails, **events),
-            functools.partial(tails.without_events, **events),
+            self._chains_and_events,
+            functools.partial(tails.without_events, jumps=self.jumps, outliers=self.outliers),
             self._events_first,
             change_times.finer_changes,
         ]
@@ -75,6 +75,20 @@ class Mixtures:
             functools.partial(_demanded, key, propose) for wanted, key, propose in asked if wanted
         ]
 
+    def _chains(self, fit: Fit, now: Specification) -> Iterator[Proposal]:
+        return hidden_chain(fit, now, self.regimes, self.volatility)
+
+    def _chains_and_events(self, fit: Fit, now: Specification) -> Iterator[Proposal]:
+        """Rows that leap and come straight back are no chain's doing, but they distort its choice.
+        So outliers go first, and are judged together with the chain that then shows."""
+        chains = list(self._chains(fit, now))
+        rival = max((chain.promise for chain in chains), default=0)
+        for events in tails.heavy_tails(fit, now, self.jumps, self.outliers):
+            if events.name == Outliers.name and rival >= events.promise > PART:
+                events = events._replace(promise=rival + 1, then=self._chains)
+            yield events
+        yield from chains
+
     def _events_first(self, fit: Fit, now: Specification) -> Iterator[Proposal]:
         """A fast volatility imitates jumps among regimes so well that they cannot be added to it.
         So they take its place, and a chain is then looked for again."""
@@ -84,11 +98,11 @@ class Mixtures:
         if chain.rate * fit.tracks.usual_step < FAST_VOLATILITY:
             return
         plain, rest = fit.restarted(without_chain(fit.model)), replace(now, latent=Latent())
-        then = functools.partial(hidden_chain, regimes=self.regimes, volatility=self.volatility)
         for own in tails.heavy_tails(plain, rest, self.jumps, self.outliers):
             start = functools.partial(_from_plain, own.start)
             name = f"{own.name} before a chain"
-            yield own._replace(name=name, promise=min(1, own.promise), start=start, then=then)
+            promise = min(1, own.promise)
+            yield own._replace(name=name, promise=promise, start=start, then=self._chains)
 
     def _regimes(self, fit: Fit, now: Specification) -> Iterator[Proposal]:
         yield from hidden_chain(fit, now, self.regimes, False)

@@ -43,6 +43,7 @@ from sdeid.statespace.cells import cells
 from sdeid.statespace.discretisation import Discretisation
 from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.observation import FieldOfView, ModelError
+from sdeid.statespace.outliers import Outliers
 
 SAMPLE_ROWS = 30_000  # on which the choices are first made
 EXPLOSION = 25.0  # the log of the prior odds against a model that explodes where the data did not
@@ -142,22 +143,22 @@ class Search:
         if latent := specification.latent:
             model = replace(model, sde=replace(model.sde, latent=latent))
         coarse = Discretisation(rotation=float(specification.order == 2))
-        choice = _settled(
-            self.fitter.start(model, self._sample, coarse).solved(self._sample.observations / 20),
-            specification,
-        )
+        # A mixture's information is no guide to its terms until its own parameters are near.
+        enough = self._sample.observations / (5000 if model.mixing_parts else 20)
+        fit = self.fitter.start(model, self._sample, coarse).solved(enough)
+        choice = _settled(fit, specification)
         return choice if tracks is self._sample else _moved(choice, tracks)
 
     def _on_all_rows(self, choice: Choice) -> Choice:
         if choice.fit.tracks is self.fitter.tracks:
             return choice
-        self.fitter.effort.allow(self.fitter.tracks, 1 / 4)
+        self.fitter.effort.allow(self.fitter.tracks, 1 / 3)
         return self.selector.select(_moved(choice, self.fitter.tracks), self._affordable)
 
     def _requested(self, pilot: Choice) -> Choice:
         """The model that was asked for, on all the rows."""
         first, *others = self.training.families
-        self.fitter.effort.allow(self.fitter.tracks, 2)
+        self.fitter.effort.allow(self._sample)
         choice = self._recast(pilot, first, "both")
         if choice.fit.point.strayed > HOPELESS:
             raise SdeidError(
@@ -166,6 +167,7 @@ class Search:
                 "Name any column that was imposed, not measured, in columns.inputs."
             )
         if choice.fit.tracks is not self.fitter.tracks:
+            self.fitter.effort.allow(self.fitter.tracks, 1 / 3)
             choice = _moved(choice, self.fitter.tracks)
         selector = Selector(self.selector.trials)
         return selector.select(choice, lambda c: [*self._forms(c, others), *self._individuals(c)])
@@ -229,9 +231,10 @@ class Search:
             "latent": choice.given.latent,
         }
         model, trial = choice.fit.model, replace(choice, given=new)
-        # The terms that stood in for exits are a poor start for a model that has them.
-        new_exits = new.observation.get(FieldOfView) != model.observation.get(FieldOfView)
-        if not symbolic or new_exits or replace(new, **parts) != choice.given:
+        # The terms that stood in for exits or for outliers are a poor start for a model with them.
+        misled = new.observation.get(FieldOfView) != model.observation.get(FieldOfView)
+        misled |= bool(new.observation.get(Outliers) and not model.observation.get(Outliers))
+        if not symbolic or misled or replace(new, **parts) != choice.given:
             trial = self._pilot(
                 replace(new, latent=Latent(jumps=new.latent.jumps)), choice.fit.tracks
             )
