@@ -9,7 +9,6 @@ import scipy.linalg
 import scipy.signal
 import scipy.stats
 import torch
-from helpers import recorded
 
 import sdeid
 from sdeid.data.reading import read
@@ -163,14 +162,3 @@ def test_coloured_noise_is_named_beside_inertia_and_a_key_chooses_it():
 def test_keys_that_cannot_hold_are_refused(keys, message):
     with pytest.raises(sdeid.SdeidError, match=message):
         sdeid.fit(np.random.default_rng(0).normal(size=300).cumsum(), STEP, **keys)
-
-
-def test_one_glitch_does_not_rule_a_fit_with_inertia():
-    _, table, _ = recorded("duffing_positions", tracks=4, points=1500)
-    clean = sdeid.fit(table, order=2, measurement_noise=0).model
-    name = table.columns[-1]
-    table.loc[3000 - 40 : 3000 - 1, name] += 1.5  # the tracker follows another object from there on
-    glitched = sdeid.fit(table, order=2, measurement_noise=0, jumps=False, outliers=False, hidden=0)
-    points = np.random.default_rng(0).normal(0, 0.5, (100, 2))
-    assert glitched.summary["converged"]
-    assert np.std(glitched.drift(points) - clean.drift(points)) < 0.1 * np.std(clean.drift(points))

@@ -99,10 +99,11 @@ def test_a_constrained_step_is_the_quadratic_programmes_solution(seed):
     np.testing.assert_allclose(step, exact, atol=1e-5)
 
 
-def _with_terms(d, **parts):
+def _with_terms(d, glitch=0, **parts):
     """A sparse model with every kind of slope, away from its best fit, and its likelihood."""
     rng = np.random.default_rng(d)
     rows = scipy.signal.lfilter([0.3], [1, -0.9], rng.normal(size=(400, d)), axis=0)
+    rows[200:] += glitch
     tracks = read(rows, dt=0.1).tracks
     structure = Structure(tuple(f"x{j}" for j in range(d)), d)
     structure = structure.with_velocities(parts.pop("inertial", ()))
@@ -139,3 +140,15 @@ def test_the_score_for_the_exposure_is_the_likelihoods_slope():
     up, down = (likelihood.at(model.with_theta(theta + h), Discretisation()) for h in (step, -step))
     # The closed form is of first order in the exposure times the rate, which is about 1.
     assert float(up.gradients[:, -1].sum()) == pytest.approx((up.loss - down.loss) / 2e-6, rel=0.06)
+
+
+def test_the_velocity_that_a_glitch_implies_does_not_rule_the_fit():
+    model, clean = _with_terms(1, inertial=("x0",))
+    _, glitched = _with_terms(1, glitch=8, inertial=("x0",))
+    model = replace(model, sde=replace(model.sde, box=100 * model.sde.box))
+    square = model.sde.drift_functions[0].library.index("v**2")
+    before, after = (
+        likelihood.at(model, Discretisation()).informations[0, square, square]
+        for likelihood in (clean, glitched)
+    )
+    assert after < 20 * before  # the row after it alone would give 400 times as much

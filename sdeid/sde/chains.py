@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -19,7 +20,7 @@ LEAST_RATE = 1e-4  # of the fastest one
 
 
 @dataclass(frozen=True)
-class Chain(Part):
+class Chain(Part, ABC):
     """A chain in continuous time. Its states are the regimes, unless a kind says otherwise."""
 
     switches_regimes: ClassVar[bool] = True
@@ -28,9 +29,9 @@ class Chain(Part):
     def size(self) -> int:
         return len(self.shares())
 
+    @abstractmethod
     def shares(self) -> Tensor:
         """The distribution of its state at the start of a track."""
-        raise NotImplementedError
 
     def generator(self) -> Tensor:
         """The rates from each state to each other. A row sums to zero."""

@@ -14,10 +14,11 @@ from sdeid.data.tracks import Tracks
 from sdeid.resources import parallel_map
 from sdeid.sde.matrices import diagonal, lower_triangle, outer, product
 from sdeid.statespace.discretisation import Discretisation
-from sdeid.statespace.filter import OUTLIER, Filter, Step
+from sdeid.statespace.filter import Filter
 from sdeid.statespace.likelihood import Likelihood
 from sdeid.statespace.mixture import MixedStep
 from sdeid.statespace.model import StateSpaceModel
+from sdeid.statespace.step import OUTLIER, Step
 from sdeid.statespace.windows import Windows
 
 

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from sdeid.sde.chains import Populations, Switching
 from sdeid.sde.matrices import outer, product
-from sdeid.statespace.filter import Filter, Leg, Step
+from sdeid.statespace.filter import Filter, Leg
 from sdeid.statespace.markov import FLOOR
 from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.outliers import Outliers
 from sdeid.statespace.propagation import Carried
+from sdeid.statespace.step import Step
 from sdeid.statespace.windows import Windows
 
 ONE_STATE = Populations(())  # the chain of a model that has none

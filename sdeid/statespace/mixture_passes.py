@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from sdeid.resources import parallel_map
-from sdeid.statespace.filter import Leg, Step
+from sdeid.statespace.filter import Leg
 from sdeid.statespace.markov import FLOOR, Forward, transitions
 from sdeid.statespace.mixture import ONE_STATE, MixtureFilter
 from sdeid.statespace.mixture_scores import DIFFERENCE, MixtureScores
 from sdeid.statespace.outliers import Outliers
+from sdeid.statespace.step import Step
 from sdeid.statespace.sums import Summer, Sums
 from sdeid.statespace.windows import Windows
 

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from sdeid.sde.matrices import identity, product, triangle_places
-from sdeid.statespace.filter import Filter, Step
+from sdeid.statespace.filter import Filter
 from sdeid.statespace.sources import Slope, Source, Sources
+from sdeid.statespace.step import Step
 
 Pair = tuple[Tensor, Tensor]  # something of the mean, and the same of the covariance
 

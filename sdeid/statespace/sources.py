@@ -18,8 +18,9 @@ from sdeid.sde.matrices import clipped_cholesky, identity, outer, product, trian
 from sdeid.sde.rules import named_rule
 from sdeid.sde.sigma_points import cubature_points
 from sdeid.sde.structure import advanced
-from sdeid.statespace.filter import Filter, Step
+from sdeid.statespace.filter import Filter
 from sdeid.statespace.observation import MotionBlur, Observation, VaryingNoise
+from sdeid.statespace.step import Step
 
 _rule = functools.cache(named_rule)
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from sdeid.sde.matrices import lower_triangle, product
 from sdeid.statespace.boundaries import boundaries_of
 from sdeid.statespace.discretisation import FASTEST
-from sdeid.statespace.filter import Filter, Step
+from sdeid.statespace.filter import Filter
 from sdeid.statespace.sensitivity import Pair, Sensitivity
+from sdeid.statespace.step import Step
 from sdeid.statespace.windows import Windows, scattered
 
 MANY_STATES = 4  # from which the information of exact rows is cheaper without their responses

@@ -12,10 +12,10 @@ from torch import Tensor
 from sdeid.data.tracks import Tracks
 from sdeid.resources import parallel_sum
 from sdeid.statespace.discretisation import Discretisation
-from sdeid.statespace.filter import Step
 from sdeid.statespace.likelihood import PROBES, Likelihood
 from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.sensitivity import Pair
+from sdeid.statespace.step import Step
 from sdeid.statespace.sums import Summer, Sums
 from sdeid.statespace.windows import Windows
 

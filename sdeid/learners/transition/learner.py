@@ -13,12 +13,13 @@ from sdeid.learners.estimate import Estimate
 from sdeid.learners.transition import boundaries, candidates, cycles, intervals, spreads, terms
 from sdeid.learners.transition.candidates import Proposer, Specification
 from sdeid.learners.transition.change_times import change_intervals
+from sdeid.learners.transition.choice import Choice
 from sdeid.learners.transition.fit import Fitter
 from sdeid.learners.transition.hidden import MOST_STATES, Unrecorded
 from sdeid.learners.transition.individuals import Variation
 from sdeid.learners.transition.mixtures import Mixtures
 from sdeid.learners.transition.omitted import omitted_terms
-from sdeid.learners.transition.search import Choice, Search
+from sdeid.learners.transition.search import Search
 from sdeid.learners.transition.stated import AUTO, stated_observation
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.formula import Formulas

@@ -31,6 +31,7 @@ ITERATIONS, SETTLED = 30, 0.002  # of Baum–Welch, and the share of the gain th
 DISTINCT = 3.0  # standard errors, beyond which regimes start with values of their own
 UNTUNED = 1.05  # about what tuning adds to the gain of a volatility from its moments
 
+Kind = type[Switching] | type[Populations]
 Restart = Callable[[StateSpaceModel], StateSpaceModel]
 
 
@@ -107,7 +108,10 @@ def hidden_chain(
         starts.append(Start(series, _most_persistent(series)))
     if drifts or demanded or wells:
         starts += [Start(linear, linear.states[0]) for linear in series.linearised(model.sde)]
-    most = {Switching: MOST_REGIMES, Populations: fit.fitter.tracks.starts // TRACKS_A_POPULATION}
+    most: dict[Kind, int] = {
+        Switching: MOST_REGIMES,
+        Populations: fit.fitter.tracks.starts // TRACKS_A_POPULATION,
+    }
     for kind, limit in most.items():
         counts = [regimes] if regimes else list(range(2, min(limit, MOST_REGIMES) + 1))
         if not (counts and starts) or (kind is Populations and counts[0] > limit):
@@ -122,7 +126,7 @@ def hidden_chain(
             yield Proposal(name, promise, _with(now, best.chain), start)
 
 
-def _screened(kind: type[Chain], counts: list[int], plain: Series, starts: list[Start]) -> Screened:
+def _screened(kind: Kind, counts: list[int], plain: Series, starts: list[Start]) -> Screened:
     """The best start with the fewest regimes, and then more regimes for as long as they pay."""
     best = max((_baum_welch(kind, counts[0], plain, s) for s in starts), key=lambda s: s.gain)
     for count in counts[1:] if best.gain > 0 else ():
@@ -254,7 +258,7 @@ def _most_persistent(series: Series) -> Tensor:
     return signs[(terms.sum(1) / terms.norm(dim=1)).nan_to_num(0).argmax()]
 
 
-def _baum_welch(kind: type[Chain], count: int, plain: Series, start: Start) -> Screened:
+def _baum_welch(kind: Kind, count: int, plain: Series, start: Start) -> Screened:
     """From labels that cut the local mean of the start's signs into equal shares."""
     series, signs = start
     tracks, moments = series.tracks, series.moments()

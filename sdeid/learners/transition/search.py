@@ -20,7 +20,8 @@ from sdeid.learners.transition.candidates import (
     Specification,
     with_fewer_errors,
 )
-from sdeid.learners.transition.confinement import explodes, of_lower_degree
+from sdeid.learners.transition.choice import EXPLOSION, Choice
+from sdeid.learners.transition.confinement import of_lower_degree
 from sdeid.learners.transition.effort import pass_cost
 from sdeid.learners.transition.fit import Fit, Fitter
 from sdeid.learners.transition.individuals import Variation
@@ -29,49 +30,23 @@ from sdeid.learners.transition.last_step import with_checked_step
 from sdeid.learners.transition.penalty import PART_LEVEL
 from sdeid.learners.transition.regimes import joined, with_chain_of
 from sdeid.learners.transition.stated import start_within_grains
-from sdeid.learners.transition.terms import refinements, settled
 from sdeid.learners.transition.warm_start import WarmStart
 from sdeid.models.fitted import FittedSDE, Part
 from sdeid.models.formula import Formulas
 from sdeid.models.smooth import Smooth
 from sdeid.models.sparse import Sparse, degrees
 from sdeid.models.terms import Terms
-from sdeid.optim.selector import Candidate, Selector, Trial
+from sdeid.optim.selector import Candidate, Selector
 from sdeid.sde.latent import Latent
 from sdeid.sde.structure import Structure
 from sdeid.statespace.cells import cells
 from sdeid.statespace.discretisation import Discretisation
-from sdeid.statespace.model import StateSpaceModel
-from sdeid.statespace.observation import FieldOfView, ModelError
+from sdeid.statespace.observation import FieldOfView
 from sdeid.statespace.outliers import Outliers
 
 SAMPLE_ROWS = 30_000  # on which the choices are first made
-EXPLOSION = 25.0  # the log of the prior odds against a model that explodes where the data did not
 WORTHWHILE = 0.01  # a promise for each row
-TRIAL_ROUNDS = 3
 HOPELESS = 0.2  # the share of the predictions that may run off
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A fit with its best terms, and what it was made from."""
-
-    fit: Fit
-    given: Specification
-    trials: tuple[Trial, ...] = ()  # of its terms
-
-    @functools.cached_property
-    def explodes(self) -> bool:
-        return explodes(self.fit)
-
-    @property
-    def criterion(self) -> float:
-        return self.fit.criterion + (EXPLOSION if self.explodes else 0)
-
-    @property
-    def specification(self) -> Specification:
-        observation, latent = self.fit.model.observation, self.fit.model.sde.latent
-        return replace(self.given, observation=observation.without(ModelError), latent=latent)
 
 
 @dataclass
@@ -134,7 +109,7 @@ class Search:
 
     def _pilot(self, specification: Specification, tracks: Tracks) -> Choice:
         if specification.hidden:
-            return _extended(self._pilot(replace(specification, hidden=()), tracks), specification)
+            return self._pilot(replace(specification, hidden=()), tracks).extended(specification)
         structure = specification.structure.with_velocities(specification.inertial)
         box, fields = data_box(self.fitter.tracks, structure), structure.plain
         sparse = self.training.families[0] if self._pilot_will_do else Sparse()
@@ -146,14 +121,14 @@ class Search:
         # A mixture's information is no guide to its terms until its own parameters are near.
         enough = self._sample.observations / (5000 if model.mixing_parts else 20)
         fit = self.fitter.start(model, self._sample, coarse).solved(enough)
-        choice = _settled(fit, specification)
-        return choice if tracks is self._sample else _moved(choice, tracks)
+        choice = Choice.of(fit, specification)
+        return choice if tracks is self._sample else choice.moved(tracks)
 
     def _on_all_rows(self, choice: Choice) -> Choice:
         if choice.fit.tracks is self.fitter.tracks:
             return choice
         self.fitter.effort.allow(self.fitter.tracks, 1 / 3)
-        return self.selector.select(_moved(choice, self.fitter.tracks), self._affordable)
+        return self.selector.select(choice.moved(self.fitter.tracks), self._affordable)
 
     def _requested(self, pilot: Choice) -> Choice:
         """The model that was asked for, on all the rows."""
@@ -168,7 +143,7 @@ class Search:
             )
         if choice.fit.tracks is not self.fitter.tracks:
             self.fitter.effort.allow(self.fitter.tracks, 1 / 3)
-            choice = _moved(choice, self.fitter.tracks)
+            choice = choice.moved(self.fitter.tracks)
         selector = Selector(self.selector.trials)
         return selector.select(choice, lambda c: [*self._forms(c, others), *self._individuals(c)])
 
@@ -176,7 +151,7 @@ class Search:
         if hidden.is_precarious(choice.fit):
             return
         for name, promise, model, _ in self.variation.changes(choice.fit):
-            fitted = functools.partial(_restarted, choice, model)
+            fitted = functools.partial(choice.restarted, model)
             yield Candidate(name, promise - choice.fit.unresolved, fitted)
 
     def _keeping_individuals(self, choice: Choice, trial: Choice) -> Choice:
@@ -198,7 +173,7 @@ class Search:
             return
         yield from self._individuals(choice)
         if choice.explodes:
-            lower = functools.partial(_restarted, choice, of_lower_degree(fit.model))
+            lower = functools.partial(choice.restarted, of_lower_degree(fit.model))
             yield Candidate("lower degree", EXPLOSION - fit.unresolved, lower)
 
         for propose in self.proposers:
@@ -206,7 +181,7 @@ class Search:
         for name, promise, observation in with_fewer_errors(fit):
             simpler = replace(fit.model, observation=observation)
             yield Candidate(
-                name, promise - fit.unresolved, functools.partial(_restarted, choice, simpler)
+                name, promise - fit.unresolved, functools.partial(choice.restarted, simpler)
             )
 
     def _candidates(self, choice: Choice, propose: Proposer) -> Iterator[Candidate[Choice]]:
@@ -225,7 +200,7 @@ class Search:
         new, old = proposal.specification, choice.fit.model.sde
         symbolic = all(f.symbolic for f in old.functions())
         if symbolic and old.offsets is None and hidden.extends(new, choice.specification):
-            return self._keeping_individuals(choice, _extended(choice, new))
+            return self._keeping_individuals(choice, choice.extended(new))
         parts: dict[str, Any] = {
             "observation": choice.given.observation,
             "latent": choice.given.latent,
@@ -249,7 +224,7 @@ class Search:
             model = replace(model, sde=sde, observation=new.observation)
             if model.mixing_parts:  # individuals and mixtures are rivals: no model has both
                 model = replace(model, individuals=None)
-            trial = _restarted(trial, model, choice.criterion if may_lose else math.inf)
+            trial = trial.restarted(model, choice.criterion if may_lose else math.inf)
         trial = self._keeping_individuals(choice, trial)
         if then := proposal.then:
             return Selector().select(trial, lambda choice: self._candidates(choice, then))
@@ -314,41 +289,12 @@ class Search:
         if sde.offsets is not None and not sde.offsets.any():
             sde = replace(sde, latent=Latent(jumps=sde.jumps), offsets=None)
         individuals = self.variation.for_form(sde, fit)
-        return _restarted(choice, replace(fit.model, sde=sde, individuals=individuals))
+        return choice.restarted(replace(fit.model, sde=sde, individuals=individuals))
 
 
 def _affords(fit: Fit, parts: Specification) -> bool:
     cost = pass_cost(fit.likelihood, fit.point, parts.latent, parts.observation)
     return fit.fitter.effort.affords(cost)
-
-
-def _settled(fit: Fit, specification: Specification, earlier: tuple[Trial, ...] = ()) -> Choice:
-    selector = Selector(list(earlier))
-    return Choice(settled(fit, selector), specification, tuple(selector.trials))
-
-
-def _restarted(choice: Choice, model: StateSpaceModel, rival: float = math.inf) -> Choice:
-    """A mixture's passes are slow, so it is given up once it cannot reach the `rival` criterion."""
-    fit = choice.fit.restarted(model)
-    for _ in range(TRIAL_ROUNDS if model.mixing_parts and rival < math.inf else 0):
-        before, fit = fit.criterion, fit.solved(1)
-        if fit.criterion < rival:
-            break
-        other_terms = max((candidate.promise for candidate in refinements(fit)), default=0)
-        if fit.criterion - max(before - fit.criterion, 2 * fit.remaining) - other_terms > rival:
-            return Choice(fit, choice.given)
-    return _settled(fit.solved(), choice.given, choice.trials)
-
-
-def _extended(choice: Choice, specification: Specification) -> Choice:
-    fit = hidden.extended(choice.fit, specification)
-    lost = fit.point.loss > choice.fit.point.loss and fit.stalled
-    return Choice(fit, specification) if lost else _settled(fit, specification)
-
-
-def _moved(choice: Choice, tracks: Tracks) -> Choice:
-    fit = choice.fit.restarted(choice.fit.model, tracks)
-    return _settled(fit.solved(), choice.given, choice.trials)
 
 
 def _is_series(terms: Terms, structure: Structure, part: Part) -> bool:
