@@ -286,6 +286,93 @@ CASES = {
     ),
 }
 
+
+def network(size, coupling="linear", seed=0):
+    """Double wells with unequal noises. Each is driven by two others, at random."""
+    rng, states = np.random.default_rng(seed), tuple(f"x{i + 1}" for i in range(size))
+    sources = np.array([rng.choice(np.delete(range(size), i), 2, False) for i in range(size)]).T
+    weights, (text, function) = rng.uniform(0.3, 0.6, (2, size)), COUPLINGS[coupling]
+    rows = [{name: 0.5, f"{name}**3": -1} for name in states]
+    for k, i in np.ndindex(2, size):
+        pair = states[sources[k, i]], states[i]
+        rows[i][text.format(*sorted(pair) if coupling == "product" else pair)] = weights[k, i]
+
+    def drift(x):
+        return 0.5 * x - x * x * x + (weights * function(x[:, sources], x[:, None])).sum(1)
+
+    return additive(states, drift, rows, rng.uniform(0.3, 0.8, size), 20, 2000, 0.05, burn_in=5.0)
+
+
+COUPLINGS = {
+    "linear": ("{}", lambda source, target: source),
+    "sine": ("sin({} - {})", lambda source, target: np.sin(source - target)),
+    "product": ("{}*{}", np.multiply),
+}
+
+
+@dataclass(frozen=True)
+class Crowd:
+    """Particles with a central force, in a harmonic trap or in a periodic box."""
+
+    force: Callable = lambda r: 2 * r * np.exp(-r * r)  # positive repels
+    size: int = 50
+    dimension: int = 2
+    frames: int = 2000
+    step: float = 0.05
+    variance: float = 0.2  # G
+    stiffness: float = 0.2
+    side: float = 0.0
+    turnover: float = 0.0  # the rate at which a particle vanishes, and a new one appears elsewhere
+
+    def separations(self, x):
+        apart = x[..., :, None, :] - x[..., None, :, :]
+        return apart - self.side * np.round(apart / self.side) if self.side else apart
+
+    def drift(self, x):
+        apart = self.separations(x)
+        distances = np.sqrt(np.einsum("ijk,ijk->ij", apart, apart)) + 1e-12
+        pushes = np.einsum("ij,ijk->ik", self.force(distances) / distances, apart)
+        return pushes if self.side else pushes - self.stiffness * x
+
+    def simulate(self, seed):
+        """Its `visited` are the distances within some frames."""
+        rng, shape = np.random.default_rng(seed), (self.size, self.dimension)
+        process, spread = Splitting(self.drift, self.variance**0.5, self.step / 2), self.side or 6
+        x = process.advance(spread * rng.uniform(-0.5, 0.5, shape), 100 * self.step, rng)
+        names, path = np.arange(self.size), []
+        for _ in range(self.frames):
+            path.append(np.column_stack([names, x]))
+            if (gone := rng.random(self.size) < self.turnover * self.step).any():
+                x, names = process.advance(x, self.step / 2, rng), names + self.size * gone
+                x[gone] = spread * rng.uniform(-0.5, 0.5, shape)[gone]
+            x = process.advance(x, self.step / (1 + gone.any()), rng)
+        path = np.array(path)
+        distances = np.linalg.norm(
+            self.separations(path[:: 1 + self.frames // 100, :, 1:]), axis=-1
+        )
+        tracks, *columns = path.T.reshape(1 + self.dimension, -1)
+        table = {
+            "track": tracks.astype(int),
+            "t": np.tile(self.step * np.arange(self.frames), self.size),
+        }
+        table |= {
+            k: x % self.side if self.side else x for k, x in zip("xyz", columns, strict=False)
+        }
+        return Recording(table, distances[distances > 0])
+
+
+CROWDS = {
+    "trapped": Crowd(),
+    "boxed": Crowd(side=10.0, turnover=0.1),
+    "attracting": Crowd(
+        lambda r: -0.3 * r * np.exp(-r * r / 4), step=0.02, frames=5000, variance=1.0
+    ),
+    "soft_core": Crowd(
+        lambda r: 10 * np.clip(1 - r, 0, None) ** 2, step=0.02, frames=5000, side=8.0
+    ),
+    "free": Crowd(np.zeros_like),
+}
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)

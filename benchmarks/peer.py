@@ -14,11 +14,13 @@ from pathlib import Path
 import jax
 import numpy as np
 import pandas as pd
-from cases import CASES
+from cases import CASES, CROWDS, relative
 from SFI import OverdampedLangevinInference, TrajectoryCollection, UnderdampedLangevinInference
 from SFI.bases import monomials_up_to
+from SFI.bases.pairs import radial_pair_basis
 
 SETTINGS = {"linear": None, "parametric": {}, "substeps": {"eiv": False, "n_substeps": 2}}
+KERNELS = [(lambda r, w=w: r * jax.numpy.exp(-((r / w) ** 2)), f"w={w}") for w in (0.6, 0.9, 1.3)]
 
 
 def read(case, path):
@@ -76,12 +78,33 @@ def score(case, fit, visited):
         g[:, -dim:, -dim:] = 2 * evaluate(fit.diffusion_inferred, x)  # the peer's D is G/2
         return g
 
-    return case.errors(drift, covariance, visited)
+    return case.errors(drift, covariance, visited)._asdict()
+
+
+def fit_crowd(path, options):
+    """The peer is told the outer field's degree and the force's family, which sdeid must find."""
+    table = pd.read_csv(path)
+    x = np.stack([track[["x", "y"]].to_numpy() for _, track in table.groupby("track")], axis=1)
+    fit = OverdampedLangevinInference(TrajectoryCollection.from_arrays(X=x, dt=table.t[1]))
+    pairs = radial_pair_basis(KERNELS, dim=2)
+    basis = monomials_up_to(1, dim=2, rank="vector") & pairs.dispatch_pairs(return_as="basis")
+    if options is None:
+        fit.compute_diffusion_constant()
+        fit.infer_force_linear(basis)
+    else:
+        fit.infer_force(basis, **options)
+    return fit
+
+
+def score_crowd(crowd, fit, distances):
+    weights = np.asarray(fit.force_coefficients)[-len(KERNELS) :]
+    kernels = np.array([kernel(distances) for kernel, _ in KERNELS])
+    return {"pair_force": relative(-weights @ kernels, crowd.force(distances))}  # r̂ points at j
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", choices=CASES)
+    parser.add_argument("case", choices=[*CASES, "trapped"])
     parser.add_argument("csv", type=Path, help="with the visited states beside it, as .npy")
     parser.add_argument("setting", choices=SETTINGS)
     parser.add_argument("--refit", action="store_true", help="fit a constant G again at the end")
@@ -90,14 +113,18 @@ def main():
     # but only with substeps, and it is slow, so the other runs are not charged for it unasked.
     refit |= (name, setting) == ("lorenz", "substeps")
     with contextlib.redirect_stdout(sys.stderr):
-        fit = fit_drift(name, read(CASES[name], path), SETTINGS[setting])
-        fit_diffusion(CASES[name], fit, SETTINGS[setting], refit)
+        if name in CROWDS:
+            fit = fit_crowd(path, SETTINGS[setting])
+        else:
+            fit = fit_drift(name, read(CASES[name], path), SETTINGS[setting])
+            fit_diffusion(CASES[name], fit, SETTINGS[setting], refit)
     # JAX runs asynchronously: wait, so that none of the fit is counted as scoring.
     jax.block_until_ready(jax.live_arrays())
     began = time.perf_counter()
-    errors = score(CASES[name], fit, np.load(path.with_suffix(".npy")))
+    case, scored = (CROWDS[name], score_crowd) if name in CROWDS else (CASES[name], score)
+    errors = scored(case, fit, np.load(path.with_suffix(".npy")))
     seconds = time.perf_counter() - began
-    result = {"case": name, "setting": setting, **errors._asdict(), "scoring_seconds": seconds}
+    result = {"case": name, "setting": setting, **errors, "scoring_seconds": seconds}
     print(json.dumps(result))
 
 

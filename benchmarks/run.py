@@ -6,6 +6,7 @@ from pathlib import Path
 
 import recordings
 import sizes
+import units
 from timing import command, fastest
 
 
@@ -60,6 +61,7 @@ SECTIONS = {
     for section in (
         *(kubo, simulation, learners, few_shot, sweep),
         *(recordings.recordings, recordings.peer, recordings.intervals),
+        *(units.networks, units.particles),
         *(sizes.learner_sizes, sizes.model_sizes, sizes.sampler_sizes),
         *(sizes.file_sizes, sizes.analysis_sizes, sizes.ten_million),
     )

@@ -48,6 +48,7 @@ jumps: null # true or false
 outliers: null # whether some measurement errors are far larger than the rest
 volatility: null # whether a hidden state scales the noise
 vary: null # the constants of a formula that differ between tracks, such as [k]
+interacting: false # true if the tracks are particles that share a clock and feel each other
 walls: null # as in a system's file; false for none
 periodic: null # {state: period}; false for none
 filled: null # false keeps rows that look interpolated or held

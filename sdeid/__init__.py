@@ -47,6 +47,7 @@ def fit(
     outliers: bool | str | None = None,
     volatility: bool | str | None = None,
     vary: list[str] | str | None = None,
+    interacting: bool = False,
     walls: Any = None,
     periodic: dict[str, float] | bool | str | None = None,
     filled: bool | str | None = None,

@@ -3,12 +3,14 @@
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import gallery
 import numpy as np
 import pandas as pd
 import pytest
+from cases import Crowd, network
 from helpers import recorded
 
 ROOT = Path(__file__).parents[1]
@@ -48,6 +50,8 @@ def examples(tmp_path_factory):
     pd.DataFrame({"x": [3.0, 4.0], "D": [0.01, 0.1]}).to_csv(
         folder / "next_starts.csv", index=False
     )
+    replace(network(13), tracks=1, points=300).simulate(0).write(folder / "network.csv")
+    Crowd(size=10, frames=100).simulate(0).write(folder / "crowd.csv")
     (folder / "cells").mkdir()
     np.savetxt(folder / "cells/a.txt", well.x.to_numpy().reshape(30, -1))
     (folder / "my_conf/system").mkdir(parents=True)

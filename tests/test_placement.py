@@ -1,10 +1,16 @@
 """`device=cuda` without a GPU: CPU tensors are labelled as being on one, and mixing is refused."""
 
+from dataclasses import replace
+
+import pandas as pd
 import pytest
 import torch
+from cases import Crowd, network
 from helpers import recorded
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+
+import sdeid
 
 GPU = torch.device("cuda", 0)
 MAY_MIX = {"to", "copy_", "expand_as", "view_as"}
@@ -83,3 +89,11 @@ def test_every_tensor_is_where_it_should_be(sdeid_command, tmp_path, pretended, 
     run = sdeid_command(*options.split(), "device=cuda", "preset=smoke", "plots=false")
     assert run.code == 0, run.text
     assert run.metrics["misfit"] < 5
+
+
+@pytest.mark.parametrize("interacting", [False, True])
+def test_many_units_are_fitted_where_they_should_be(pretended, interacting):
+    case = Crowd(size=10, frames=200) if interacting else replace(network(13), tracks=4, points=300)
+    table = pd.DataFrame(case.simulate(0).table)
+    table.iloc[50, -1] = None
+    assert sdeid.fit(table, interacting=interacting, device="cuda").summary["misfit"] < 1.1

@@ -269,8 +269,8 @@ def test_nothing_is_unpickled_or_unpacked_without_limit(tmp_path, monkeypatch):
         archive.writestr("x.npy", header.getvalue())
     with pytest.raises(SdeidError, match="damaged"):
         read(tmp_path / "cut.npz", dt=1)
-    with pytest.raises(SdeidError, match="more than 32 states"):
-        read(walk(50, 33), dt=1, layout="long")
+    with pytest.raises(SdeidError, match="more than 256 states"):
+        read(walk(50, 257), dt=1, layout="long")
     monkeypatch.setattr(limits, "MAX_BYTES", 10_000)
     np.savez_compressed(tmp_path / "zeros.npz", np.zeros(10_000))
     with pytest.raises(SdeidError, match="when unpacked"):

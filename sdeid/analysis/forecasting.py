@@ -64,22 +64,20 @@ class Forecaster:
             "The forecast",
             "Ask for fewer paths or times.",
         )
-        settings = self._settings(model, past)
-        present = Present.of(model, past, settings)
         normals = torch.randn(d, paths, generator=generator, dtype=torch.float64)
-        x = present.mean + clipped_cholesky(present.covariance)[..., 0] @ normals
+        x, chances, usual, rate = self.start(model, past, normals)
         for wall in structure.walls:
             wall.bounce(x)
         latent = LatentPaths(sde, generator) if sde.latent else None
-        if latent and present.chain is not None:
-            latent.states = drawn(present.chain.expand(paths, -1), generator)
+        if latent and chances is not None:
+            latent.states = drawn(chances.expand(paths, -1), generator)
 
         exposure = model.observation.exposure
         nodes = (
             (torch.arange(EXPOSURE_POINTS) + 0.5) / EXPOSURE_POINTS if exposure else torch.zeros(1)
         )
         wanted = (leads[:, None] - exposure * nodes).clamp_min(0)
-        grid = self._grid(wanted.flatten(), settings, now)
+        grid = self._grid(wanted.flatten(), usual, rate, now)
         inputs, noise = InputPath(u, len(leads)), wiener(structure.noises, x, seed)
         held = dict(zip(structure.inputs, past.inputs[:, -1].tolist(), strict=True))
         places, kept = torch.searchsorted(grid, wanted), {0: x}
@@ -99,6 +97,16 @@ class Forecaster:
         return (
             measured(model.observation, true.flatten(1), generator).view_as(true).permute(1, 2, 0)
         )
+
+    def start(
+        self, model: StateSpaceModel, past: Tracks, normals: Tensor
+    ) -> tuple[Tensor, Tensor | None, float, float]:
+        """Draws of the present state, the chain's chances, the usual step and the flow's rate."""
+        settings = self._settings(model, past)
+        present = Present.of(model, past, settings)
+        x = present.mean + clipped_cholesky(present.covariance)[..., 0] @ normals
+        usual = Marginals(*settings.marginals).long_step / LONG_STEP
+        return x, present.chain, usual, settings.discretisation.rate / usual
 
     def _survivors(self, true: Tensor, box: Tensor, generator: torch.Generator) -> Tensor:
         """The paths, with a copy of another in place of each that ran off. A selected drift may
@@ -144,14 +152,10 @@ class Forecaster:
         diagnostics = ResidualDiagnostics.of(model, past)
         return FilterSettings.of(diagnostics.likelihood, diagnostics.discretisation)
 
-    def _grid(self, wanted: Tensor, settings: FilterSettings, now: float) -> Tensor:
+    def _grid(self, wanted: Tensor, usual: float, rate: float, now: float) -> Tensor:
         """The integrator's times, counted from the last row. They hold the wanted ones."""
         sde, horizon = self._model.sde, float(wanted.max())
-        usual = Marginals(*settings.marginals).long_step / LONG_STEP
-        rates = [
-            settings.discretisation.rate / usual,
-            *(math.tau / p for p in sde.structure.forcing),
-        ]
+        rates = [rate, *(math.tau / p for p in sde.structure.forcing)]
         rates += [2 * sde.latent.chain.pace] if sde.latent.chain else []
         # A G that varies needs short steps even where the drift is slow.
         step = min(RESOLUTION / (max(rates) + 1e-300), max(usual, horizon / ENOUGH_STEPS))

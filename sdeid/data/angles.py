@@ -11,7 +11,7 @@ DEGREES = 360.0
 STANDARD_TURNS = (math.tau, DEGREES)
 
 
-def wrapping_period(tracks: Tracks, state: int) -> float | None:
+def wrapping_period(tracks: Tracks, state: int, may_be_angle: bool = True) -> float | None:
     """The width of the range that a state leaps across between small steps, if it does.
 
     The period is a little more than that. It is the standard or the roundest number that fits.
@@ -22,7 +22,7 @@ def wrapping_period(tracks: Tracks, state: int) -> float | None:
     leaps, strides = int((steps > 0.75 * span).sum()), int((abs(steps / span - 0.5) < 0.25).sum())
     # A signal that switches between two levels leaps too, but it does not fill the range.
     middle = (values - values.nan_to_num(math.inf).min() - span / 2).abs() < span / 4
-    for turn in STANDARD_TURNS:
+    for turn in STANDARD_TURNS if may_be_angle else ():
         if leaps > 2 + strides and 0.9 * turn < span < 1.15 * turn:
             return turn
     if leaps <= 10 + 10 * strides or middle.sum() < len(values) / 20:

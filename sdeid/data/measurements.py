@@ -47,6 +47,7 @@ class Source:
     shared_motion: Any = None
     conserved: Any = None
     walls: Any = None
+    interacting: bool = False
 
     def looks_for(self, key: str) -> bool:
         if (value := getattr(self, key)) not in (None, "auto", True, False):
@@ -96,7 +97,8 @@ class Measurements:
             undeclared = ("time", "angles") if is_open else ("time",)
             undeclared += ("walls",) if source.walls in (None, "auto", True) else ()
             for j, name in enumerate(states if is_open else ()):
-                if period := recording.periods.get(name) or wrapping_period(tracks, j):
+                period = recording.periods.get(name)
+                if period := period or wrapping_period(tracks, j, not source.interacting):
                     notes.append(f"{name} wraps around, so it is periodic in {period:.7g}.")
                     structure = structure.with_angle(name, period)
             for name in _listed(source.angles, states, recording.labels, "angles"):
@@ -235,7 +237,10 @@ def declared(source: Source, states: tuple[str, ...], labels: dict[str, str]) ->
         raise SdeidError("forces act on a Hamiltonian's momenta. Add hamiltonian=true.")
     if source.potential and source.hamiltonian:
         raise SdeidError("A drift has a potential or a Hamiltonian. Leave out one of the two.")
+    if source.interacting not in (True, False):
+        raise SdeidError(f"interacting is {source.interacting!r}. Set it to true or false.")
     structure = Structure(states, noises, source.hamiltonian, gradient=source.potential)
+    structure = replace(structure, interacting=bool(source.interacting))
     if source.forces:  # any dependence on time is then the forces'
         structure = replace(structure, forces=True, autonomous=("hamiltonians",))
     structure = replace(structure, walls=_stated_walls(source.walls, states, labels))

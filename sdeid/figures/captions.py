@@ -43,6 +43,21 @@ CAPTIONS = {
         "Each track's value with its 95% interval, drawn towards the others by as much as its "
         "own rows leave open; and the median with its interval. Of many tracks, a share is shown.",
     ),
+    "network": (
+        "Who drives whom",
+        "A square means that the column's state is in the row's drift. Red pushes the target up as "
+        "the source rises, and blue pushes it down. network.csv lists the edges.",
+    ),
+    "pair_force": (
+        "The pair force",
+        "The drift that one particle gives to another, with its 95% band; and how often each "
+        "distance occurs. It is zero beyond the plotted range.",
+    ),
+    "unit_residuals": (
+        "Checks",
+        "If the model fits, each state's whitened residuals are uncorrelated in time, and have a "
+        "normal variable's kurtosis of 3.",
+    ),
     "suggestion": (
         "Where to measure next",
         "The estimated error of the model so far, the starts taken, and those to take next.",

@@ -17,6 +17,7 @@ from sdeid.figures.rates import rates_figure
 from sdeid.figures.recording import recording_figure
 from sdeid.figures.residuals import residuals_figure
 from sdeid.figures.scene import Scene
+from sdeid.models.network import NetworkModel
 
 DRAWINGS = {
     "recording": recording_figure,
@@ -32,6 +33,11 @@ WITHOUT_DATA = ("landscape", "rates")
 
 def figures(scene: Scene) -> Iterator[tuple[str, Figure]]:
     """One that would mean nothing for this model is left out."""
+    if isinstance(model := getattr(scene.sde, "model", None), NetworkModel):
+        from sdeid.figures.units import unit_figures  # late: few runs need it
+
+        yield from unit_figures(scene, model)
+        return
     for name in DRAWINGS if scene.evidence else WITHOUT_DATA:
         if figure := DRAWINGS[name](scene):
             yield name, figure

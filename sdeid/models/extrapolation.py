@@ -49,13 +49,14 @@ def continued(model: Model) -> Model:
 
 def holds_far_away(model: FittedSDE) -> bool:
     """Whether the drift is linear in the states, is the user's own, or has a trend."""
-    states = [formulas.symbol(name) for name in model.structure.states]
+    states = {formulas.symbol(name) for name in model.structure.states}
 
     def holds(function: Function) -> bool:
         if not isinstance(function, Terms):
             return function.symbolic
         terms = (formulas.read(term, function.variables) for term in function.library)
-        return not any(term.diff(x).has(*states) for term in terms for x in states)
+        slopes = (term.diff(x) for term in terms for x in term.free_symbols & states)
+        return not any(slope.free_symbols & states for slope in slopes)
 
     has_form = model.structure != model.structure.plain or _has_trend(model)
     return has_form or all(map(holds, model.drift_functions))
@@ -69,8 +70,8 @@ def _term(text: str, terms: Terms, ranges: dict[str, tuple[float, float]], growi
     """With all but so many of its linear factors held within their ranges. States come first."""
     powers = formulas.read(text, terms.variables).as_powers_dict()
     factors: list[sympy.Expr] = []
-    for name, (low, high) in ranges.items():
-        x = formulas.symbol(name)
+    for name in filter(set(formulas.NAME.findall(text)).__contains__, ranges):
+        x, (low, high) = formulas.symbol(name), ranges[name]
         for base in [b for b, k in powers.items() if (b - x).is_number and k.is_Integer and k > 0]:
             power = int(powers.pop(base))
             free, growing = min(power, growing), max(0, growing - power)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -58,6 +58,8 @@ class FittedSDE(SDE):
     offsets: Tensor | None = field(default=None, kw_only=True, repr=False)
     # In a forecast, what each path adds to `theta()` in each regime: (parameters, paths).
     shifts: tuple[Tensor, ...] = field(default=(), kw_only=True, metadata={"saved": False})
+
+    diagonal: ClassVar[bool] = False  # whether the noise functions give only the diagonal of G
 
     @abstractmethod
     def kramers_moyal(self, points: Tensor, part: Part = "both") -> Tensor:

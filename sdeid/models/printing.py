@@ -49,6 +49,8 @@ def convention(structure: Structure) -> str:
         force = "(F − ∂H0/∂q)" if structure.forces else "−∂H0/∂q"
         return f"Stratonovich: dp = {force} dt − Σ ∂Hk/∂q ∘ dWk, dq = ∂H0/∂p dt + Σ ∂Hk/∂p ∘ dWk"
     change = "the states change by −∇U" if structure.gradient else "each state changes by f"
+    if structure.interacting:
+        change = "each particle moves by (f + the pair forces F on it)"
     return f"Itô: {change} dt + g dW, with G = g gᵀ and D = G/2"
 
 
@@ -108,7 +110,7 @@ def formula_lines(model: FittedSDE) -> list[str]:
 
 def definition(model: FittedSDE) -> dict[str, Any] | None:
     """The keys of a system's file, if every function is symbolic."""
-    if not all(function.symbolic for function in model.functions()):
+    if model.structure.interacting or not all(f.symbolic for f in model.functions()):
         return None
     structure, exact = model.structure, equations(model, EXACT_DIGITS)
     states, noise = structure.states, model.noise_functions
@@ -126,6 +128,8 @@ def definition(model: FittedSDE) -> dict[str, Any] | None:
             keys["diffusion"] = {
                 x: [exact[amplitude_label(x, k, len(columns))] for k in columns] for x in free
             }
+        elif model.diagonal:
+            keys["covariance"] = {x: exact[f"G[{x},{x}]"] for x in free}
         elif noise:
             keys["covariance"] = {
                 x: [exact.get(f"G[{x},{y}]", "0") for y in states[: states.index(x) + 1]]
@@ -168,7 +172,8 @@ def labelled(model: FittedSDE) -> Iterator[tuple[Function, list[str]]]:
     """Each function, with the left-hand side of each formula in it."""
     free = [model.structure.states[j] for j in model.structure.unknown]
     labels = ["U"] if model.structure.gradient else [f"f[{x}]" for x in free]
-    labels += [f"G[{x},{y}]" for j, x in enumerate(free) for y in free[: j + 1]]
+    for j, x in enumerate(free):
+        labels += [f"G[{x},{y}]" for y in ([x] if model.diagonal else free[: j + 1])]
     if model.structure.hamiltonian:
         forces = [f"F[{p}]" for p in free[: len(free) // 2] if model.structure.forces]
         labels = ["H0", *forces, *(f"H{k + 1}" for k in range(len(model.noise_functions)))]

@@ -62,7 +62,7 @@ class Sparse:
         library = self._library(structure, box, degree)
         if self.degree is not None:
             return (_terms(library, structure, box),) * rows
-        plain, functions = _shifted(structure, box), []
+        plain, functions = shifted(structure, box), []
         for j in structure.unknown:
             name, (low, high), own = structure.states[j], box[:, j].tolist(), []
             if degree < 3 and name in plain:  # each state can still hold itself in a well
@@ -90,7 +90,7 @@ class Sparse:
         return tuple(entries)
 
     def _library(self, structure: Structure, box: Tensor, degree: int) -> list[str]:
-        plain = _shifted(structure, box)
+        plain = shifted(structure, box)
         time = plain.pop(TIME) if structure.timed else None
         monomials = [
             (sum(powers), sympy.Mul(*(x**k for x, k in zip(plain.values(), powers, strict=True))))
@@ -170,15 +170,15 @@ def _terms(library: list[str], structure: Structure, box: Tensor) -> Terms:
     return Terms(structure.dimension, box, *numbers, structure.variables, texts)
 
 
-def _shifted(structure: Structure, box: Tensor) -> dict[str, sympy.Expr]:
+def shifted(structure: Structure, box: Tensor) -> dict[str, sympy.Expr]:
     """The variables that are not angles. One whose zero is far from the data is measured from a
     round number among them, since its own powers would all look alike."""
-    shifted = {}
+    plain = {}
     for name, (low, high) in zip(structure.variables, box.T.tolist(), strict=True):
         origin = round_centre(low, high) if max(low, -high) > high - low else 0
         if name not in structure.angles:
-            shifted[name] = formulas.symbol(name) - formulas.parse(origin, {}, name)
-    return shifted
+            plain[name] = formulas.symbol(name) - formulas.parse(origin, {}, name)
+    return plain
 
 
 def round_centre(low: float, high: float) -> float:

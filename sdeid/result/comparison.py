@@ -68,6 +68,10 @@ def _figures(result: Result) -> dict[str, Any]:
 def _scores(name: str, result: Result) -> RowScores:
     if not isinstance(result, Result):
         raise SdeidError(f"{name} is not a fit. Give what sdeid.fit returns, or a run's folder.")
+    if result.model.diagonal:
+        raise SdeidError(
+            f"{name} is a fit of many units, which has no scores. Compare the verdicts."
+        )
     if not (result.assessment and result.assessment.rows and result.reading):
         raise SdeidError(
             f"{name} has no scores to compare. They come from a finished fit, by this version of "

@@ -209,6 +209,15 @@ class Result(Shown):
         return groups_table(spread) if spread else None
 
     @property
+    def tables(self) -> dict[str, DataFrame]:
+        """Those that a run writes as CSV, by name."""
+        tables = {"per_track": self.per_track, "groups": self.groups}
+        return {name: table for name, table in tables.items() if table is not None}
+
+    def pair_force(self, distance: Any) -> Any:
+        raise SdeidError("This model has no pair force. Fit the particles with interacting=true.")
+
+    @property
     def modules(self) -> dict[str, nn.Module]:
         """Copies of the user's own modules, by role, with the fitted parameters."""
         own = [f for f in self.model.functions() if isinstance(f, ModuleFunction)]

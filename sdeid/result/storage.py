@@ -30,6 +30,8 @@ from sdeid.models.midpoint import MidpointModel
 from sdeid.models.mlp import Network
 from sdeid.models.module import ModuleFunction
 from sdeid.models.modules import with_modules
+from sdeid.models.network import NetworkModel
+from sdeid.models.particles import PairForce, ParticleModel
 from sdeid.models.positive import PositiveModel
 from sdeid.models.smooth import Series
 from sdeid.models.stepped import Stepped
@@ -37,6 +39,7 @@ from sdeid.models.terms import Terms
 from sdeid.optim.selector import Trial
 from sdeid.result.migration import from_summary
 from sdeid.result.result import Reading, Result
+from sdeid.result.units import NetworkResult, ParticleResult, result_class
 from sdeid.saving import write_whole
 from sdeid.sde.chains import Changes, Populations, Switching, Volatility
 from sdeid.sde.latent import Jumps, Latent
@@ -60,7 +63,7 @@ from sdeid.statespace.observation import (
 from sdeid.statespace.outliers import Outliers
 from sdeid.statespace.present import FilterSettings
 
-FORMAT_VERSION = 4  # earlier ones lack fields that have defaults; 1 and 2 hold a bare model
+FORMAT_VERSION = 5  # earlier ones lack fields that have defaults; 1 and 2 hold a bare model
 MODEL_FILE = "model.safetensors"
 
 # The only classes that a file can name. These names and their fields are the file format.
@@ -72,6 +75,9 @@ KINDS: dict[str, type] = {
     "midpoint": MidpointModel,
     "fields": FieldModel,
     "positive": PositiveModel,
+    "sparse_network": NetworkModel,
+    "particles": ParticleModel,
+    "pair_force": PairForce,
     "series": Series,
     "stepped": Stepped,
     "network": Network,
@@ -79,6 +85,8 @@ KINDS: dict[str, type] = {
     "terms": Terms,
     "formula": Formula,
     "result": Result,
+    "network_result": NetworkResult,
+    "particle_result": ParticleResult,
     "reading": Reading,
     "estimate": Estimate,
     "omitted_terms": OmittedTerms,
@@ -118,7 +126,7 @@ def save_model(model: Result | FittedSDE, folder: Path, name: str = MODEL_FILE) 
         raise SdeidError(
             f"A {type(model).__name__} is no fitted model. Save what sdeid.fit returns."
         )
-    result = model if isinstance(model, Result) else Result(model)
+    result = model if isinstance(model, Result) else result_class(model)(model)
     arrays: dict[str, Tensor] = {}
     description = json.dumps(describe(result, "result", arrays, KINDS))
     metadata = {

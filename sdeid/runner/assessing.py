@@ -12,16 +12,16 @@ from sdeid.analysis.verdict import Checks
 from sdeid.data.measurements import Measurements
 from sdeid.learners.equations import Progress
 from sdeid.result.result import Reading, Result
+from sdeid.result.units import UnitsResult, result_class
 
 
 class Assessed(NamedTuple):
     result: Result
-    diagnostics: ResidualDiagnostics  # these two are what the figures show
-    checks: Checks | None
+    checked: tuple[ResidualDiagnostics, Checks | None] | None  # what the figures show
 
 
 def result_of(fit: Progress, data: Measurements) -> Result:
-    return Result(fit.model, fit.estimate, reading_of(data))
+    return result_class(fit.model)(fit.model, fit.estimate, reading_of(data))
 
 
 def reading_of(data: Measurements) -> Reading:
@@ -39,8 +39,16 @@ def distinct_starts(data: Measurements) -> torch.Tensor:
 
 def assessed(result: Result, data: Measurements, seed: int, unseen: bool = False) -> Assessed:
     """The data are `unseen` if the model was not fitted to them."""
+    converged = not result.estimate or result.estimate.converged
+    if isinstance(result, UnitsResult):
+        from sdeid.analysis import units  # late: few runs need it
+
+        own = units.assessment(result.model, data.tracks, converged)
+        return Assessed(replace(result, assessment=own, measurements=data), None)
     diagnostics, checks = ResidualDiagnostics.of(result.state_space, data.tracks), None
     if result.model.noise_functions:
-        checks = Checks.of(diagnostics, not result.estimate or result.estimate.converged, seed)
+        checks = Checks.of(diagnostics, converged, seed)
     assessment = Assessment.of(diagnostics, checks, result.parameter_uncertainty, unseen, seed)
-    return Assessed(replace(result, assessment=assessment, measurements=data), diagnostics, checks)
+    return Assessed(
+        replace(result, assessment=assessment, measurements=data), (diagnostics, checks)
+    )

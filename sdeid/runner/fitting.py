@@ -13,6 +13,7 @@ from sdeid.models.formula import Formulas
 from sdeid.models.modules import Modules
 from sdeid.runner.modules import TorchModel
 from sdeid.runner.schema import Config, component
+from sdeid.runner.units import is_for_units
 from sdeid.sde.structure import Structure
 
 
@@ -56,6 +57,12 @@ class Fitting:
 
 def fit_measurements(fitting: Fitting, data: Measurements, final: bool = True) -> Progress:
     tracks = data.tracks.to(fitting.device)
+    if is_for_units(fitting.learner, fitting.training, data):
+        from sdeid.learners.units import network, particles  # late: few runs need them
+
+        method = particles.fit_particles if data.structure.interacting else network.fit_network
+        family = fitting.learner.suited(fitting.training).families[0]
+        return method(tracks, data.structure, family, fitting.training.report)
     training = replace(fitting.training, undeclared=data.undeclared)
     fit = fitting.learner.fit(tracks, data.structure, training, final=final)
     return fit._replace(model=fit.model.to("cpu"))

@@ -36,9 +36,8 @@ def identify(
         fit = fit_measurements(replace(fitting, training=training), data)
         record.model = result = result_of(fit, data)
         record.save()
-        for name, table in (("per_track", result.per_track), ("groups", result.groups)):
-            if table is not None:
-                write_table(table, record.folder / f"{name}.csv")
+        for name, table in result.tables.items():
+            write_table(table, record.folder / f"{name}.csv")
     metrics = fit.metrics() | (forecast.write(result, record) if forecast else {})
     return appraise(config, result, data, subject, record, metrics, forecast)
 
@@ -65,7 +64,7 @@ def appraise(
             metrics |= structure_errors(subject.system, model, subject.view.region)
         unseen = config.mode == "evaluate" and "data" in record.labels["overrides"]
         result = replace(result, reading=reading_of(data))
-        record.result, diagnostics, checks = assessed(result, data, config.seed, unseen)
+        record.result, checked = assessed(result, data, config.seed, unseen)
         metrics = metrics | answer(config, record)
 
     def figures() -> Figures:
@@ -74,7 +73,7 @@ def appraise(
 
         assert record.result
         outlook = forecast.last if forecast else None
-        evidence = Evidence(data, record.result.forecaster, (diagnostics, checks), outlook)
+        evidence = Evidence(data, record.result.forecaster, checked, outlook)
         return overview.figures(Scene(record.result, evidence, config.seed))
 
     report(config, record, metrics, figures)

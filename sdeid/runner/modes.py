@@ -14,6 +14,7 @@ from sdeid.learners.base import Training
 from sdeid.models.printing import CONFOUNDED
 from sdeid.result.result import Result
 from sdeid.result.storage import load_model
+from sdeid.result.units import UnitsResult
 from sdeid.runner.answers import QUESTION_KEYS, Questions
 from sdeid.runner.assessing import reading_of
 from sdeid.runner.black_box import for_few_starts
@@ -33,9 +34,11 @@ from sdeid.runner.simulate import divergence_metrics, prepare_simulation
 from sdeid.runner.snapshots import LAYOUT, SnapshotData
 from sdeid.runner.suggest import check_sampler, suggest
 from sdeid.runner.training import train
+from sdeid.runner.units import is_for_units, require_mode
 from sdeid.saving import write_table
 from sdeid.sde.boxes import place
 from sdeid.sde.noise_rank import noises_are_confounded
+from sdeid.sde.structure import MAX_DENSE
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +56,8 @@ def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
     if config.mode == "compare":
         return prepare_comparison(config.run, record)
     model = _open_run(config, record) if config.run else None
+    if model:
+        require_mode(config.mode, model.structure, isinstance(model, UnitsResult))
     if config.mode == "simulate":
         return prepare_simulation(config, model, record)
     if config.data:
@@ -65,6 +70,11 @@ def prepare(config: Config, record: Record) -> Callable[[], Metrics]:
         return functools.partial(evaluate, config, subject, model, record, {}, None)
     if config.system.get("simulator") and "sampler" not in record.labels["overrides"]:
         config.sampler = for_few_starts(config.sampler)
+    if len(config.system.get("states") or ()) > MAX_DENSE:
+        raise SdeidError(
+            f"A system of over {MAX_DENSE} states is fitted from long tracks. Write some with "
+            "mode=simulate, and give them as data=."
+        )
     plan = Plan.simulating(config)
     Questions.of(config).check(plan.subject.system.structure)
     return functools.partial(_train, config, plan, record)
@@ -164,6 +174,7 @@ def _prepare_measured(
         return functools.partial(appraise, config, model, data, subject, record, {})
     assert learner
     fitting = Fitting.checked(learner, training, config.device, data.structure)
+    require_mode(config.mode, data.structure, is_for_units(learner, training, data))
     if config.mode != "suggest":
         return functools.partial(identify, config, fitting, data, subject, record, forecast)
     sampler = component(config.sampler, "sampler")

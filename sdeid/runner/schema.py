@@ -71,6 +71,7 @@ class Config:
     outliers: Any
     volatility: Any
     vary: Any
+    interacting: bool
     walls: Any
     periodic: Any
     filled: Any

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from sdeid.errors import SdeidError, is_number, require_positive, unknown
 from sdeid.sde import formulas
-from sdeid.sde.structure import TIME
+from sdeid.sde.structure import MAX_VARIABLES, TIME
 from sdeid.sde.walls import Wall
 
 log = logging.getLogger(__name__)
 
-MAX_VARIABLES = 32
 WALL_KEYS = ("low", "high", "velocity", "restitution")
 
 Names = Mapping[str, sympy.Expr]
@@ -167,7 +166,7 @@ def read_forces(definition: Definition, names: Names, key: str = "system") -> li
 
 
 def read_covariance(definition: Definition, names: Names) -> sympy.Matrix:
-    """G, from the rows of its lower triangle."""
+    """G, from the rows of its lower triangle. A bare formula is a row's diagonal entry."""
     if (
         definition.diffusion is not None
         or (not definition.drift and definition.potential is None)
@@ -178,6 +177,9 @@ def read_covariance(definition: Definition, names: Names) -> sympy.Matrix:
     covariance = sympy.zeros(len(states))
     for name, row in by_state(definition.covariance, states, "system.covariance").items():
         j, key = states.index(name), f"system.covariance.{name}"
+        if row is not None and not isinstance(row, list | tuple):
+            covariance[j, j] = formulas.parse(row, names, key)
+            continue
         if len(_as_list(row)) != j + 1:
             raise SdeidError(f"Give {key} one formula each for {', '.join(states[: j + 1])}.")
         for k, formula in enumerate(_as_list(row)):
@@ -187,9 +189,14 @@ def read_covariance(definition: Definition, names: Names) -> sympy.Matrix:
 
 def ito_correction(g: sympy.Matrix, states: Sequence[str]) -> sympy.Matrix:
     """½ Σₖ (∇gₖ) gₖ: the Itô drift less the Stratonovich one."""
-    x = [formulas.symbol(name) for name in states]
-    columns = (g[:, k].jacobian(x) * g[:, k] / 2 for k in range(g.cols))
-    return sum(columns, sympy.zeros(len(x), 1))
+    places, correction = (
+        {formulas.symbol(x): j for j, x in enumerate(states)},
+        sympy.zeros(g.rows, 1),
+    )
+    for (i, k), entry in g.todok().items():  # most entries of a large g are zero
+        for x in entry.free_symbols & places.keys():
+            correction[i] += entry.diff(x) * g[places[x], k] / 2
+    return correction
 
 
 def read_box(

@@ -11,6 +11,8 @@ from torch import Tensor
 from sdeid.sde.walls import Wall
 
 TIME = "t"
+MAX_VARIABLES = 256  # states and inputs together
+MAX_DENSE = 32  # the same for any fit but that of a sparse network
 
 
 def advanced(rows: Tensor, elapsed: float | Tensor, timed: bool) -> Tensor:
@@ -41,6 +43,7 @@ class Structure:
     # The last states, if they were not recorded and have equations of their own. Each is given with
     # the state that it drives.
     hidden: dict[str, str] = field(default_factory=dict)
+    interacting: bool = False  # whether the states are one particle's, which feels the others
 
     @property
     def plain(self) -> Structure:

@@ -11,6 +11,7 @@ from torch import Tensor
 from sdeid.errors import SdeidError, unknown
 from sdeid.sde import formulas
 from sdeid.sde.base import SDE
+from sdeid.sde.batch import Sums
 from sdeid.sde.definition import (
     Definition,
     check_names,
@@ -27,7 +28,7 @@ from sdeid.sde.latent_keys import read_latent, regime_definitions
 from sdeid.sde.matrices import clipped_cholesky
 from sdeid.sde.periodicity import common_period
 from sdeid.sde.program import STEP, Program
-from sdeid.sde.structure import TIME, Structure
+from sdeid.sde.structure import MAX_DENSE, TIME, Structure
 
 
 class System(SDE):
@@ -73,11 +74,14 @@ class System(SDE):
                 drift[j] += force
         else:
             drift, self._g = read_fields(definition, names)
-        correction = ito_correction(self._g, states)
         # A system given by G keeps that in place of g, and takes its Cholesky factor at each point.
         self._by_covariance = definition.covariance is not None
         if self._by_covariance:
             self._g, self.default_method = read_covariance(definition, names), "split"
+            if len(states) > MAX_DENSE and self._g.is_diagonal():  # the factor would cost d³ a step
+                roots = (sympy.sqrt(sympy.Max(entry, 0)) for entry in self._g.diagonal())
+                self._g, self._by_covariance = sympy.diag(*roots), False
+        correction = ito_correction(self._g[:, :0] if self._by_covariance else self._g, states)
         ito = not self._energies and definition.convention != "stratonovich"
         self._drifts = {
             True: drift if ito else drift + correction,
@@ -139,6 +143,11 @@ class System(SDE):
         f, g = self._fields(points, ito=True)
         return f, clipped_cholesky(g) if self._by_covariance else g
 
+    def ito_drift(self, points: Tensor) -> Tensor:
+        if len(self._regimes) > 1 or self.structure.dimension <= MAX_DENSE:
+            return super().ito_drift(points)
+        return self._program("drift step", True)([*points, 1.0])  # without the d² entries of g
+
     def stratonovich(self, points: Tensor) -> tuple[Tensor, Tensor]:
         return (
             super().stratonovich(points) if self._by_covariance else self._fields(points, ito=False)
@@ -170,12 +179,13 @@ class System(SDE):
         d = self.structure.dimension
         return values[:d], values[d:].reshape(*self._g.shape, *points.shape[1:])
 
-    def _compile(self, what: str, ito: bool) -> Program:
+    def _compile(self, what: str, ito: bool) -> Program | Sums:
+        compiled = Sums if self.structure.dimension > MAX_DENSE else Program
         given = {"energies": self._energies, "forces": self._forces, "potential": self._potential}
         if what in given:
             return Program(self._symbols, given[what])
         if what == "fields":
-            return Program(self._symbols, [*self._drifts[ito], *self._g])
+            return compiled(self._symbols, [*self._drifts[ito], *self._g])
         dw = [formulas.symbol(f"#{k}") for k in range(self._g.cols if what == "increment" else 0)]
         # Term by term, so that h joins each term's constant and costs nothing.
         increments = [
@@ -183,7 +193,7 @@ class System(SDE):
             + sum(self._g[i, k] * w for k, w in enumerate(dw))
             for i, drift in enumerate(self._drifts[ito])
         ]
-        return Program([*self._symbols, STEP, *dw], increments)
+        return compiled([*self._symbols, STEP, *dw], increments)
 
     def _known_drift(self, name: str, states: tuple[str, ...]) -> str:
         if name not in states:

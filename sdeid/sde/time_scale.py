@@ -8,9 +8,10 @@ from torch import Tensor
 from sdeid.sde.boxes import volume_points
 from sdeid.sde.dynamics import Dynamics
 from sdeid.sde.integrators import drift_step
-from sdeid.sde.structure import advanced
+from sdeid.sde.structure import MAX_DENSE, advanced
 
 PROBES = 128
+ITERATIONS = 12
 
 
 def pace(sde: Dynamics, starts: Tensor) -> float:
@@ -62,12 +63,26 @@ def _typical(rates: Tensor) -> float:
 
 def _linear_rates(sde: Dynamics, points: Tensor) -> Tensor:
     """ρ(∇f) + Σₖ ρ(∇gₖ)², with ρ the spectral radius."""
+    if sde.structure.dimension > MAX_DENSE:
+        return _drift_radii(sde, points)
     shift = torch.diag(1e-6 * (sde.box[1] - sde.box[0]))[:, : sde.structure.dimension, None]
     ahead, behind = (sde.coefficients(points[:, None] + sign * shift) for sign in (1, -1))
     change = torch.cat([(ahead[0] - behind[0])[:, None], ahead[1] - behind[1]], dim=1)
     jacobians = (change / (2 * shift.sum(0))).permute(3, 1, 0, 2)
     radius = torch.linalg.eigvals(jacobians.nan_to_num(0, 0, 0)).abs().amax(-1)
     return radius[:, 0] + radius[:, 1:].square().sum(1)
+
+
+def _drift_radii(sde: Dynamics, points: Tensor) -> Tensor:
+    """ρ(∇f) alone, by power iteration, since the Jacobians of many states would take d³ values."""
+    x, u = points.tensor_split([sde.structure.dimension])
+    nudge, f = 1e-6 * sde.box.diff(dim=0).T[: len(x)], sde.increment(x, u, 1.0, x[:0], True)
+    direction, growths = torch.arange(x.numel()).view_as(x).to(x).sin(), []
+    for _ in range(ITERATIONS):
+        direction = direction / direction.norm(dim=0).clamp_min(1e-300)
+        direction = (sde.increment(x + nudge * direction, u, 1.0, x[:0], True) - f) / nudge
+        growths.append(direction.norm(dim=0))
+    return (growths[-1] * growths[-2]).sqrt()  # an oscillator's growths alternate
 
 
 def _crossing_rates(sde: Dynamics, points: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ from sdeid.errors import SdeidError
 
 MIN_STEPS = 20
 MAX_UNNAMED_STATES = 6  # more columns than this are as likely to be tracks
-MAX_VARIABLES = 32  # states and inputs together
 MAX_BYTES = 4 * 10**9  # on disk, and again once unpacked
 MAX_FILES = 100_000
 MAX_ROWS = 50_000_000

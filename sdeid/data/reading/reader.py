@@ -15,6 +15,7 @@ from sdeid.data.reading.table import FILE, PART, Column, Columns, Options, Table
 from sdeid.data.recording import Recording
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError
+from sdeid.sde.structure import MAX_VARIABLES
 
 
 def read(
@@ -30,9 +31,9 @@ def read(
     """
     options = Options(clock.interval(dt), columns, layout, **keys)
     table, roles = opened(source, options)
-    if len(roles.states + roles.inputs) > limits.MAX_VARIABLES:
+    if len(roles.states + roles.inputs) > MAX_VARIABLES:
         raise SdeidError(
-            f"{table.name} has more than {limits.MAX_VARIABLES} states and inputs. Choose some "
+            f"{table.name} has more than {MAX_VARIABLES} states and inputs. Choose some "
             "with columns.state=[...], or set layout=columns or layout=rows if they are tracks."
         )
     for column in roles.states + roles.inputs:

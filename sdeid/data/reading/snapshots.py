@@ -13,6 +13,7 @@ from sdeid.data.reading.roles import Roles
 from sdeid.data.reading.table import PART, Columns, Options, Table, counted, listed
 from sdeid.data.snapshots import FEWEST_SAMPLES, Snapshots
 from sdeid.errors import SdeidError
+from sdeid.sde.structure import MAX_DENSE
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def read_snapshots(
     if not surely and _may_be_tracks(table, roles):
         return None
     variables, d = roles.states + roles.inputs, len(roles.states)
-    limits.require_at_most(len(variables), limits.MAX_VARIABLES, "states and inputs", table.name)
+    limits.require_at_most(len(variables), MAX_DENSE, "states and inputs", table.name)
     values = np.stack([table.numbers(column).astype(float) for column in variables])
     times, unit, line = _times(table, roles, options.dt)
     labels = np.stack([*map(table.codes, roles.group), *values[d:], times])

@@ -1,0 +1,1 @@
+"""Fits to many units, whose cost follows the couplings: networks of states, and particles."""
