@@ -1,4 +1,4 @@
-from sdeid.runner.cli import main
+from sdeid.runner.cli import command
 
 if __name__ == "__main__":
-    main()
+    command()

@@ -1,7 +1,7 @@
 """Summaries of clouds of paths: a few points that stand in for each, and its neighbours."""
 
+import scipy
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 
 from sdeid.sde.sigma_points import cubature_points
@@ -23,4 +23,5 @@ def neighbours(centres: Tensor, count: int) -> Tensor:
     """For each of the centres, (variables, n), the indices of its nearest others: (n, count)."""
     scaled = ((centres - centres[:, :1]) / (centres.std(1, keepdim=True) + 1e-300)).T.cpu().numpy()
     ranks = list(range(2, min(count + 1, len(scaled)) + 1))
-    return torch.as_tensor(KDTree(scaled).query(scaled, ranks)[1], device=centres.device)
+    nearest = scipy.spatial.KDTree(scaled).query(scaled, ranks)[1]
+    return torch.as_tensor(nearest, device=centres.device)

@@ -1,10 +1,12 @@
 """The `sdeid` command. Torch is imported only once a job starts, so that `--help` is quick."""
 
+import atexit
 import contextlib
 import functools
 import gc
 import io
 import os
+import re
 import signal
 import sys
 from concurrent.futures import BrokenExecutor
@@ -19,6 +21,9 @@ from omegaconf.errors import OmegaConfBaseException
 from sdeid.errors import SdeidError
 from sdeid.runner import arguments
 from sdeid.runner.folders import CONF, ISOLATED, NoteFolders, register_resolvers
+
+# Flags, such as those for a sweep or a folder of configurations, and the keys that name code.
+FOREIGN_CODE = re.compile(r"^-|_target_|simulator|hydra[./](?!run\.dir)")
 
 
 @functools.cache
@@ -38,6 +43,24 @@ def _job(config: DictConfig) -> float:
         return _job_module().run_job(config)
     except SdeidError as error:  # only a lone job raises; leave before Hydra adds its own line
         sys.exit(f"Error: {error}")
+
+
+def command() -> None:
+    """`main`, in a process of its own, which can skip the fifth of a second that Python takes to
+    dismantle the libraries. It does not if a user's code, which may have files open, could run."""
+    may_leave = False
+
+    @atexit.register  # before the libraries' own handlers, so that it runs after them
+    def leave_at_once() -> None:
+        if may_leave:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
+
+    gc.set_threshold(50_000)  # a run makes many objects, and few cycles
+    is_plain = not any(map(FOREIGN_CODE.search, sys.argv[1:]))
+    main()
+    may_leave = is_plain
 
 
 def main() -> None:
