@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 
 CACHED_VALUES = 400_000
 GPU_CHUNK_FACTOR = 128
+TRIFLE = 2e7  # bytes: less than this is not worth the millisecond that the check takes
 
 
 def chunks(count: int, size: int, device: torch.device) -> list[slice]:
@@ -93,6 +94,8 @@ def _free_memory(root: Path = Path("/")) -> int:
 
 def require_memory(size: float, device: torch.device, what: str, remedy: str) -> None:
     """Refuse a job of `size` bytes before the system has to kill it."""
+    if size < TRIFLE:
+        return
     on_gpu = device.type == "cuda"
     free = torch.cuda.mem_get_info(device)[0] if on_gpu else _free_memory()
     if size > free:

@@ -1,12 +1,13 @@
 """Choose a Gaussian prior by the evidence: the probability of the data under it."""
 
+import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sdeid.optim.levenberg_marquardt import Quadratic, factorise
+from sdeid.optim.levenberg_marquardt import RIDGE, Quadratic, factorise, newton_step
 
 MAX_LOG_PRECISION = 80.0
 # A weak N(0, 10²) prior on the settings. Without it, terms once shrunk away could never return.
@@ -33,27 +34,37 @@ class Prior:
         return replace(self, settings=self.settings / 4)
 
 
-class Posterior(NamedTuple):
+@dataclass(frozen=True)
+class Posterior:
+    """The inverse is taken only on demand: most priors are tried for their cost alone."""
+
     mean: Tensor
-    covariance: Tensor
-    determined: Tensor  # γₖ = 1 − λₖ Σₖₖ: how far the data, not the prior, fix each parameter
     cost: float  # −log evidence, up to a constant
+    factor: Tensor  # Cholesky's, of the inverse of the covariance
+    curvature: Tensor  # of the loss
+
+    @functools.cached_property
+    def covariance(self) -> Tensor:
+        return torch.cholesky_inverse(self.factor)
+
+    @functools.cached_property
+    def determined(self) -> Tensor:
+        """γₖ = 1 − λₖ Σₖₖ: how far the data, not the prior, fix each parameter."""
+        return (self.covariance * self.curvature).sum(1).clamp(0, 1)
 
 
 def posterior(local: Quadratic, theta: Tensor, prior: Prior) -> Posterior:
     """The Laplace approximation, given the loss around `theta`. Costs O(parameters³)."""
     precision = prior.precision
     factor = factorise(local.curvature + torch.diag(precision))
-    covariance = torch.cholesky_inverse(factor)
-    step = -covariance @ (local.gradient + precision * theta)
+    step = newton_step(factor, local.gradient + precision * theta, None)
     mean = theta + step
     loss = local.moved(step).loss
     occam = factor.diagonal().log().sum() - precision.log().sum() / 2
-    determined = (covariance * local.curvature).sum(1).clamp(0, 1)
     cost = loss + float(
         precision @ mean.square() / 2 + occam + HYPERPRECISION * prior.settings.square().sum() / 2
     )
-    return Posterior(mean, covariance, determined, cost)
+    return Posterior(mean, cost, factor, local.curvature)
 
 
 def tune(prior: Prior, local: Quadratic, theta: Tensor, rounds: int) -> tuple[Prior, Posterior]:
@@ -84,35 +95,40 @@ def tune(prior: Prior, local: Quadratic, theta: Tensor, rounds: int) -> tuple[Pr
     return prior, best
 
 
+def reestimate(prior: Prior, local: Quadratic, theta: Tensor) -> tuple[Prior, Posterior]:
+    """One round of `tune`, which trusts the quadratic only near `theta`."""
+    here = posterior(local, theta, prior)
+    prior = _pooled_update(prior, here.mean.square(), here.determined)
+    return prior, posterior(local, theta, prior)
+
+
 def _pooled_update(prior: Prior, squares: Tensor, determined: Tensor) -> Prior:
     """Projected Newton steps on the convex problem that `tune` describes."""
-    # A few dozen numbers: cheaper on the host than as GPU launches.
-    features, floor, settings = prior.features.cpu(), prior.floor.cpu(), prior.settings.cpu()
-    squares, determined = squares.cpu(), determined.cpu()
+    # A few dozen numbers: NumPy's calls cost less than torch's, and far less than GPU launches.
+    arrays = prior.features, prior.floor, prior.settings, squares, determined
+    features, floor, settings, square, gamma = (array.cpu().numpy() for array in arrays)
 
-    def objective(settings: Tensor) -> tuple[float, Tensor]:
-        logs = features @ settings
-        energy = logs.clamp_max(MAX_LOG_PRECISION).exp() * squares
-        hyperprior = HYPERPRECISION * settings.square().sum() / 2
-        return float(
-            energy.sum() - determined @ logs.clamp_max(MAX_LOG_PRECISION) + hyperprior
-        ), energy
+    def objective(settings: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = np.minimum(features @ settings, MAX_LOG_PRECISION)
+        energy = np.exp(logs) * square
+        return energy.sum() - gamma @ logs + HYPERPRECISION * settings @ settings / 2, energy
 
     value, energy = objective(settings)
     for _ in range(8):
-        gradient = features.T @ (energy - determined) + HYPERPRECISION * settings
+        gradient = features.T @ (energy - gamma) + HYPERPRECISION * settings
         free = (settings > floor) | (gradient < 0)
         loaded = features[:, free]
-        bend = energy.maximum(determined / 2)  # the true curvature vanishes far from the minimum
-        hessian = (loaded.T * bend) @ loaded + HYPERPRECISION * torch.eye(loaded.shape[1])
-        step = torch.zeros_like(settings)
-        step[free] = -torch.cholesky_solve(gradient[free, None], factorise(hessian))[:, 0]
+        bend = np.maximum(energy, gamma / 2)  # the true curvature vanishes far from the minimum
+        hessian = (loaded.T * bend) @ loaded
+        hessian += np.diag(HYPERPRECISION + RIDGE * hessian.diagonal())
+        step = np.zeros_like(settings)
+        step[free] = -np.linalg.solve(hessian, gradient[free])
         for size in (1, 0.25, 0.05):
-            trial = torch.maximum(settings + size * step, floor)
+            trial = np.maximum(settings + size * step, floor)
             trial_value, trial_energy = objective(trial)
             if trial_value < value:
                 break
         if not trial_value < value - 1e-3:
             break
         settings, value, energy = trial, trial_value, trial_energy
-    return replace(prior, settings=settings.to(prior.settings))
+    return replace(prior, settings=prior.settings.new_tensor(settings))

@@ -66,8 +66,9 @@ class Objective(ABC):
 def factorise(matrix: Tensor) -> Tensor:
     """The Cholesky factor of a matrix that is positive definite but for rounding."""
     for jitter in (0, 1e-13, 1e-10, 1e-7):
-        factor, failed = torch.linalg.cholesky_ex(matrix + torch.diag(jitter * matrix.diagonal()))
-        if not failed:
+        raised = matrix + torch.diag(jitter * matrix.diagonal()) if jitter else matrix
+        factor, failed = torch.linalg.cholesky_ex(raised)
+        if not failed and factor.diagonal().isfinite().all():
             return factor
     raise Diverged(
         "The fit diverged: its equations are not finite. Check the system for paths that grow "
