@@ -12,8 +12,10 @@ from sdeid.learners.checked import Checked
 from sdeid.learners.kramers_moyal import KramersMoyal
 from sdeid.learners.likelihood import Likelihood
 from sdeid.learners.quadrature import Quadrature
+from sdeid.learners.regression import Regression
 from sdeid.learners.shnn import SHNN
 from sdeid.learners.spinode import Spinode
+from sdeid.models.build import build_model
 from sdeid.models.mlp import MLP
 from sdeid.sde.rules import named_rule
 
@@ -243,3 +245,29 @@ def test_the_criterion_is_the_gaussian_likelihood_of_the_residuals_at_their_best
         level = (residuals / deviations).square().mean().sqrt()
         expected -= torch.distributions.Normal(0, level * deviations).log_prob(residuals).sum()
     assert checked.criterion + 50 * np.log(2 * np.pi * np.e) == pytest.approx(float(expected))
+
+
+def test_entries_of_a_large_covariance_vary_only_if_the_data_do():
+    states = "abcde"
+    g = [[0.6 * (j == k) for k in range(5)] for j in range(5)]
+    g[1][0] = "0.4*c"  # G[b,a] = 0.24 c and G[b,b] = 0.36 + 0.16 c²
+    true = system(states, 1.0, drift=[f"-{x}" for x in states], diffusion=g)
+    model = fit(true, Quadrature(), starts=150, paths=60, horizon=0.2).model
+    varying = {row for row, f in enumerate(model.noise_functions) if len(f.theta) > 1}
+    assert {1, 2} <= varying
+    assert len(varying) <= 3  # of 13 constant entries, each tested at 1%
+    assert field_errors(true, model)["covariance_error"] < 0.06
+
+
+def test_the_curvature_of_a_network_for_many_states_is_that_of_its_jacobian():
+    true = system("abcde", drift=[0] * 5, diffusion=np.eye(5).tolist())
+    ones, generator = torch.ones(5).double(), torch.Generator().manual_seed(0)
+    model = build_model(MLP(3), true.structure, true.box, ones, ones, generator)
+    points, weights = random_points(true.box, 8).view(5, 4, 2), ones[:2] / 2
+    precisions = torch.rand(4, 15, 1, generator=generator).double()
+    noise = Regression(points, weights, (torch.zeros(15, 4).double(),), (precisions,), "noise")
+    jacobian = torch.autograd.functional.jacobian(
+        lambda theta: noise.predict(model.with_theta(theta, "noise")).T, model.theta("noise")
+    )
+    expected = jacobian.flatten(0, 1).T @ (precisions * jacobian).flatten(0, 1)
+    torch.testing.assert_close(noise.linearise(model).curvature, expected)

@@ -10,6 +10,7 @@ import torch
 
 from sdeid.learners.branches import smoother_branches
 from sdeid.learners.checked import Checked
+from sdeid.learners.constancy import with_constant_entries
 from sdeid.learners.equations import Equations, Progress
 from sdeid.learners.forcing import with_period
 from sdeid.learners.noise_search import search_noise
@@ -162,6 +163,8 @@ class _Matcher:
         assert self.best
         # The passes seek a root, not the criterion's minimum, so only a collapse undoes them.
         collapse = _worth(POOR_FIT, current.regression.counts[0])
+        if not self.best.effective_dof:  # a previous model, whose parameters were not counted
+            collapse += current.effective_dof
         worse = current.criterion > self.best.criterion + collapse
         return self.best if worse and self.best.model.posterior is not None else current
 
@@ -245,9 +248,9 @@ class _Matcher:
             return joint._replace(model=replace(joint.model, posterior=joint.covariance))
         noise = Solution(model, 0)
         if model.noise_functions:
-            noise = solve(
-                regression.only("noise"), model, at_most(4), 6 if model.linear_noise else 2
-            )
+            of_noise = regression.only("noise")
+            model, constant = with_constant_entries(of_noise, model)
+            noise = solve(of_noise, model, at_most(4), 6 if model.linear_noise else 2, constant)
         drift = solve(regression.only("drift"), noise.model, at_most(15), 1 if finishing else 4)
         return _both(drift, noise)
 

@@ -10,9 +10,10 @@ from sdeid.learners.regression import Regression
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.function import Function
 from sdeid.optim.levenberg_marquardt import LevenbergMarquardt
-from sdeid.sde.matrices import symmetric
+from sdeid.sde.matrices import clipped_cholesky, diagonal, symmetric
 
 FIRST_GROUPS = 40
+NEAR_ZERO = 0.25  # a pivot of G, as a share of its mean
 
 
 def search_noise(
@@ -27,13 +28,19 @@ def search_noise(
     G hides the sign of g, so a fit begun everywhere at once can settle on g in one region and −g in
     another, with a crease between them. A patch has one sign, and a smooth function carries it
     outward, through the zeros of g too. Later attempts begin elsewhere and grow more slowly.
+    Where G is nowhere near singular, its Cholesky factor is smooth, and the first patch is all.
     """
     d = len(model.structure.unknown)
     covariances = symmetric(regression.targets[0], d) / regression.weights.sum()
     nearest = _outward_order(regression.points, covariances.diagonal(), generator)
-    size = FIRST_GROUPS
+    pivots = diagonal(clipped_cholesky(covariances))
+    regular = (
+        pivots.amin(1) > NEAR_ZERO * pivots.mean(1)
+    ).all() and not model.structure.hamiltonian
+    size = max(FIRST_GROUPS, len(nearest)) if regular and not attempt else FIRST_GROUPS
+    some = nearest[: size : size // FIRST_GROUPS]
     model = model.with_functions(fresh_noise(model, generator), "noise").with_constant_noise(
-        regression.points[:, nearest[:size]].mean(2), covariances[:, :, nearest[:size]].mean(2)
+        regression.points[:, some].mean(2), covariances[:, :, some].mean(2)
     )
     quick = replace(optimizer, iterations=min(optimizer.iterations, 8), tolerance=1.0)
     while True:

@@ -1,7 +1,7 @@
 """Solve a regression with its penalty, and its basis, chosen by the evidence."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -27,14 +27,21 @@ class Solution(NamedTuple):
 
 
 def solve(
-    regression: Regression, model: FittedSDE, optimizer: LevenbergMarquardt, rounds: int = 12
+    regression: Regression,
+    model: FittedSDE,
+    optimizer: LevenbergMarquardt,
+    rounds: int = 12,
+    constant: Collection[int] = (),
 ) -> Solution:
-    """Fit the part of the model that the regression is about. With no rounds, only θ changes."""
+    """Fit the part of the model that the regression is about. With no rounds, only θ changes.
+
+    The `constant` rows of a linear model are not given more terms.
+    """
     if regression.part == "drift" and model.noise_functions:
         return _without_noise(regression, model, optimizer, rounds)
     separate = len(model.functions(regression.part)) > 1 and not model.structure.hamiltonian
     if separate and _is_linear(regression, model) and rounds:
-        return _row_by_row(regression, model, optimizer, rounds)
+        return _row_by_row(regression, model, optimizer, rounds, constant)
     return _alternate(regression, model, optimizer, rounds)
 
 
@@ -55,16 +62,18 @@ def _alternate(
         level = 2 * local.loss / (sum(counts) * left)
         # If the noise was far overrated, tuning now would throw away terms that the data need.
         early = level < 0.25 and max(levels) > 1
+        before = prior
         if rounds and not early:
             prior, posterior = _tune(prior, local, theta, reconsider=linear and best == math.inf)
         else:
             prior, posterior = evidence.tune(prior, local, theta, 0)
-        effective_dof = float(posterior.determined.sum())
-        if (
-            isinstance(problem, _Linear)
-            or problem.loss(posterior.mean) < local.loss + effective_dof
-        ):
+        allowed = local.loss + float(posterior.determined.sum())
+        if isinstance(problem, _Linear) or problem.loss(posterior.mean) < allowed:
             theta = posterior.mean  # the step to the new prior's minimum holds up
+        elif not linear and prior is not before:
+            # The tuning left the region where a network is linear, and would switch a layer off.
+            prior, posterior = evidence.reestimate(before, local, theta)
+        effective_dof = float(posterior.determined.sum())
         tuned = _with_values(functions, theta, prior.settings)
         model = model.with_functions(tuned, part)
 
@@ -148,7 +157,11 @@ def _is_linear(regression: Regression, model: FittedSDE) -> bool:
 
 
 def _row_by_row(
-    regression: Regression, model: FittedSDE, optimizer: LevenbergMarquardt, rounds: int
+    regression: Regression,
+    model: FittedSDE,
+    optimizer: LevenbergMarquardt,
+    rounds: int,
+    constant: Collection[int],
 ) -> Solution:
     """Choose each row's terms and penalty alone, which costs far less than all rows at once. One
     joint solve then makes use of the correlations between them. A G of many states has too many
@@ -161,9 +174,10 @@ def _row_by_row(
         target, precision = regression.targets[0][row, None], 1 / variances[:, row, None, None]
         alone = replace(regression, targets=(target,), precisions=(precision,), part="drift")
         single = replace(plain, drift_functions=(function,), noise_functions=())
-        solution = solve(alone, single, optimizer, rounds)
-        if shedding and len(solution.determined) == len(solution.model.theta()):  # type: ignore[arg-type]
-            lean = solution.model.drift_functions[0].trimmed(solution.determined)  # type: ignore[arg-type]
+        solution = solve(alone, single, optimizer, 0 if row in constant else rounds)
+        determined, (fitted,) = solution.determined, solution.model.drift_functions
+        if shedding and determined is not None and len(determined) == len(fitted.theta) > 1:
+            lean = fitted.trimmed(determined)
             solution = solve(alone, replace(single, drift_functions=(lean,)), optimizer, rounds=0)
         solutions.append(solution)
     model = model.with_functions([s.model.drift_functions[0] for s in solutions], regression.part)

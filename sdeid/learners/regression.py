@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from sdeid.models.fitted import FittedSDE, Part
 from sdeid.optim.levenberg_marquardt import Quadratic
 from sdeid.resources import chunks, parallel_map, parallel_sum
+
+JACOBIAN_VALUES = 4_000_000  # in one chunk, of a function with many outputs
 
 
 def weighed(precision: Tensor, residuals: Tensor) -> Tensor:
@@ -105,8 +108,10 @@ class Regression:
 
     def linearise(self, model: FittedSDE) -> Quadratic:
         """Jᵀ W r and Jᵀ W J, block by block: most functions touch only a few rows."""
+        widest = max(len(f.scale) * len(f.theta) for f in model.functions(self.part))
+        parts = self._chunks(model, JACOBIAN_VALUES // max(1, widest))
         loss, gradient, curvature = parallel_sum(
-            lambda chunk: chunk._linearise(model), self._chunks(model), self.points.device
+            lambda chunk: chunk._linearise(model), parts, self.points.device
         )
         return Quadratic(float(loss), gradient, curvature)
 
@@ -134,6 +139,9 @@ class Regression:
         products: dict[tuple[int, int], Tensor] = {}
         for k, m in itertools.combinations_with_replacement(range(len(blocks)), 2):
             link = precision[:, blocks[k].rows, blocks[m].rows]
+            if k == m and link.shape[2] > 1 and self.precisions[0].shape[2] == len(edges) - 1 == 1:
+                products[k, k] = _sparse_curvature(blocks[k].values, link.diagonal(dim1=1, dim2=2))
+                continue
             right = link * blocks[m].values if link.shape[2] == 1 else link @ blocks[m].values
             products[k, m] = flat[k].T @ right.flatten(0, 1)
             products[m, k] = products[k, m].T
@@ -141,7 +149,18 @@ class Regression:
         curvature = torch.cat([torch.cat([products[k, m] for m in order], dim=1) for k in order])
         return (weighted * residual).sum() / 2, torch.cat(gradient), curvature
 
-    def _chunks(self, model: FittedSDE) -> list[Regression]:
+    def _chunks(self, model: FittedSDE, most: int = sys.maxsize) -> list[Regression]:
         _, groups, size = self.points.shape
-        parts = chunks(groups, model.chunk_points(self.part) // size, self.points.device)
+        parts = chunks(groups, min(most, model.chunk_points(self.part) // size), self.points.device)
         return [self.among(part) for part in parts]
+
+
+def _sparse_curvature(jacobian: Tensor, weights: Tensor) -> Tensor:
+    """Jᵀ W J for a diagonal W, (groups, rows), from each row's nonzero columns alone. An entry of
+    G = L Lᵀ depends on only two rows of L, and so on few of a network's last weights."""
+    total = jacobian.new_zeros(jacobian.shape[2], jacobian.shape[2])
+    for row, weight in zip(jacobian.unbind(1), weights.T, strict=True):
+        used = row.abs().amax(0).nonzero()[:, 0]
+        row = row.index_select(1, used).mul_(weight.sqrt()[:, None])
+        total[used[:, None], used] += row.T @ row
+    return total

@@ -47,9 +47,16 @@ class Network(Function):
         return self._forward(self.theta, self.normalise(points), orders).view(-1, *points.shape[1:])
 
     def pullback(self, points: Tensor, orders: Orders, cotangent: Tensor) -> Tensor:
+        x = self.normalise(points).view(-1, *points.shape[1:]).transpose(0, 1)
+        if orders == (0,) and self._closed_form:  # backpropagation, for all the rows at once
+            (first, last), (bias, _) = self._layers(self.theta)
+            hidden, outer = torch.tanh(first @ x + bias).mT, cotangent.movedim(3, 1) * self.scale
+            inner = (outer @ last) * (1 - hidden**2)[:, :, None]
+            layers = [(inner.flatten(2), x.mT), (outer.flatten(2), hidden)]
+            rows = [part for delta, fed in layers for part in (delta.mT @ fed, delta.sum(1))]
+            return torch.cat([part.view(*cotangent.shape[:2], -1) for part in rows], dim=2)
         # Each group gets its own copy of θ, so one backward pass gives a Jacobian row for all.
         theta = self.theta.expand(points.shape[1], -1).clone().requires_grad_()
-        x = self.normalise(points).view(-1, *points.shape[1:]).transpose(0, 1)
         with torch.enable_grad():
             values = self._forward(theta, x, orders)
         rows = [
@@ -73,12 +80,24 @@ class Network(Function):
             torch.randn((a + 1) * b, generator=generator) * (1.0 if i == 0 else 1 / math.sqrt(a))
             for i, (a, b) in enumerate(itertools.pairwise(self.widths))
         ]
-        theta = torch.cat(layers).to(self.theta)
-        return replace(self, theta=theta, settings=torch.zeros_like(self.settings))
+        settings = torch.zeros_like(self.settings)
+        if self._closed_form and (inputs := self.widths[0]) > 2:
+            # With more inputs the units would begin saturated, so take LeCun's variance.
+            # The last layer's prior makes up for the smaller slopes.
+            layers[0] /= math.sqrt(inputs)
+            settings = math.log(inputs) * settings.new_tensor([1, -1])
+        return replace(self, theta=torch.cat(layers).to(self.theta), settings=settings)
 
     @property
     def _closed_form(self) -> bool:
         return len(self.widths) == 3 and self.activation == "tanh"
+
+    def _layers(self, theta: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The weight matrices, and the biases as columns."""
+        shapes = list(itertools.pairwise(self.widths))
+        pieces = theta.split([size for a, b in shapes for size in (a * b, b)], dim=-1)
+        matrices = [p.unflatten(-1, (b, a)) for p, (a, b) in zip(pieces[::2], shapes, strict=True)]
+        return matrices, [piece[..., None] for piece in pieces[1::2]]
 
     def _forward(self, theta: Tensor, x: Tensor, orders: Orders) -> Tensor:
         """θ and x, (variables, n), may share leading axes."""
@@ -89,10 +108,7 @@ class Network(Function):
                 return self._forward(theta, offsets / unit, (0,))
 
             return state_derivatives(in_units, x * unit, self.states, orders)
-        shapes = list(itertools.pairwise(self.widths))
-        pieces = theta.split([size for a, b in shapes for size in (a * b, b)], dim=-1)
-        matrices = [p.unflatten(-1, (b, a)) for p, (a, b) in zip(pieces[::2], shapes, strict=True)]
-        biases = [piece[..., None] for piece in pieces[1::2]]
+        matrices, biases = self._layers(theta)
         affine = torch.addmm if theta.ndim == 1 else torch.baddbmm
         for matrix, bias in zip(matrices[:-1], biases, strict=False):
             x = ACTIVATIONS[self.activation](affine(bias, matrix, x))

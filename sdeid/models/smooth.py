@@ -89,10 +89,20 @@ class Series(Function):
         return features, floor
 
     def randomised(self, generator: torch.Generator) -> Self:
-        first = Smooth(self.max_terms).build(self.states, self.box, self.scale, generator)[0]
+        first = self.restarted()
         decay = torch.tensor([3.0 ** -max(0, sum(term) - 2) for term in first.exponents])
         theta = (torch.randn(len(decay), generator=generator) * decay / 3).to(self.theta)
-        return replace(self, exponents=first.exponents, settings=first.settings, theta=theta)
+        return replace(first, theta=theta)
+
+    def restarted(self) -> Self:
+        """With the terms and the prior that a fit begins with."""
+        first = Smooth(self.max_terms).build(self.states, self.box, self.scale, torch.Generator())[
+            0
+        ]
+        return replace(self, exponents=first.exponents, settings=first.settings, theta=first.theta)
+
+    def constant(self) -> Self:
+        return self.restarted()._with_terms({self.exponents[0]})
 
     def enlarged(self, determined: Tensor) -> Self:
         used = list(itertools.compress(self.exponents, (determined > DETERMINED).tolist()))
