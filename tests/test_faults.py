@@ -110,6 +110,21 @@ def test_an_interrupted_loop_resumes_to_the_same_results(sdeid_command, tmp_path
     assert results(resumed.folder) == expected
 
 
+def test_only_the_latest_rounds_keep_a_large_posterior(sdeid_command, writes, monkeypatch):
+    monkeypatch.setattr("sdeid.runner.rounds.LARGE_POSTERIOR", 0)
+    command = (*LOOP, "sampler.budget=12", "sampler.batch=1")
+    expected = results(sdeid_command(*command).folder)
+    writes.fault = interrupt_at("004.safetensors")
+    sdeid_command(*command, "hydra.run.dir=out")
+    writes.fault = None
+    folder = sdeid_command(*command, "hydra.run.dir=out").folder
+    assert results(folder) == expected
+    kept = [
+        sdeid.load(file).model.posterior is not None for file in sorted(folder.glob("rounds/*"))
+    ]
+    assert kept == [False, False, False, True, True]
+
+
 def test_a_ctrl_c_that_lands_in_a_finaliser_is_not_lost(sdeid_command, tmp_path, writes):
     def fault(path):
         if path.name.startswith("001"):

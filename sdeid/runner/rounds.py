@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from sdeid.errors import SdeidError
+from sdeid.models.fitted import FittedSDE
 from sdeid.report.view import Trace
 from sdeid.result.storage import load_model, save_model
 from sdeid.runner.record import CHECKPOINT_FILE, Record, log
@@ -17,6 +19,7 @@ from sdeid.sde.base import SDE
 from sdeid.sde.boxes import place
 
 ROUNDS_FILE = "rounds.csv"
+LARGE_POSTERIOR = 1e6  # bytes
 
 
 class Rounds:
@@ -27,6 +30,7 @@ class Rounds:
         self._rows: list[dict[str, Any]] = []
         self._starts: list[dict[str, Any]] = []
         self._cumulative = torch.zeros(())
+        self._large: FittedSDE | None = None  # the checkpoint's model, if its posterior is large
 
     def add(self, done: Round) -> None:
         situation, variables = done.situation, self._system.structure.variables
@@ -38,9 +42,7 @@ class Rounds:
             {"round": done.number, **dict(zip(variables, start, strict=True))}
             for start in done.added.T.tolist()
         ]
-        path = self._model_file(done.number)
-        path.parent.mkdir(exist_ok=True)
-        save_model(situation.model, path.parent, path.name)
+        self._save(done.number, situation.model)
         self._record.write_rows(ROUNDS_FILE, self._rows)
         self._record.write_rows("starts.csv", self._starts)
 
@@ -60,6 +62,7 @@ class Rounds:
             "seconds": self._record.seconds,
         }
         write_whole(self._record.folder / CHECKPOINT_FILE, json.dumps(content))
+        self._supersede(len(position.picks) - 1, position.model)
 
     def resume(self, device: torch.device, modules: dict[str, Any]) -> Position | None:
         """Go back to the checkpoint, if there is one."""
@@ -79,7 +82,20 @@ class Rounds:
                 f"{path} or its round's model is damaged. Delete {path.name} to start over."
             ) from None
         log.info("resuming after round %d", len(picks) - 1)
+        self._supersede(len(picks) - 1, model)
         return Position(picks, generator, model.to(device))
+
+    def _supersede(self, number: int, model: FittedSDE) -> None:
+        """Only the checkpoint's round needs its posterior, so a large one goes from the last's."""
+        if self._large:
+            self._save(number - 1, replace(self._large, posterior=None))
+        is_large = model.posterior is not None and model.posterior.nbytes > LARGE_POSTERIOR
+        self._large = model if is_large else None
+
+    def _save(self, number: int, model: FittedSDE) -> None:
+        path = self._model_file(number)
+        path.parent.mkdir(exist_ok=True)
+        save_model(model, path.parent, path.name)
 
     def _model_file(self, number: int) -> Path:
         return self._record.folder / "rounds" / f"{number:03}.safetensors"
