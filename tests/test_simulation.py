@@ -8,7 +8,7 @@ from helpers import random_points, shipped, system
 
 from sdeid import SdeidError
 from sdeid.sde.base import SDE
-from sdeid.sde.simulation import Simulator
+from sdeid.sde.simulation import Simulator, wiener
 
 KUBO = shipped("kubo").system
 
@@ -76,9 +76,9 @@ def test_kubo_follows_its_closed_form(method, tolerance):
     assert (torch.complex(*along(KUBO, method, starts, noise)) - exact).abs().max() < tolerance
 
 
-def test_the_levy_area_gives_a_free_particle_its_exact_law_in_one_step():
+def test_the_default_levy_area_gives_a_free_particle_its_exact_law_in_one_step():
     sde = system("xv", drift=["v", 0], diffusion={"v": 1})
-    ends = sde.simulate(np.zeros((200_000, 2)), [0, 1], method="rk4_levy", step=1)[1]
+    ends = sde.simulate(np.zeros((200_000, 2)), [0, 1], step=1)[1]
     np.testing.assert_allclose(np.cov(ends.T), [[1 / 3, 1 / 2], [1 / 2, 1]], rtol=0.015)
 
 
@@ -104,12 +104,12 @@ def test_midpoint_is_symplectic_with_two_noises():
 def test_agrees_with_torchsde_on_the_same_wiener_path(ours, theirs, tolerance):
     sde = shipped("pendulum").system
     starts = random_points(sde.box, 20)
-    wiener = torchsde.BrownianInterval(
+    path = torchsde.BrownianInterval(
         0, 1, (20, 1), torch.float64, entropy=3, levy_area_approximation="space-time"
     )
     times = torch.tensor([0.0, 1.0]).double()
-    expected = torchsde.sdeint(sde, starts.T, times, bm=wiener, method=theirs, dt=1 / 1024)[-1]
-    noise = torch.stack([wiener(k / 1024, (k + 1) / 1024).T for k in range(1024)])
+    expected = torchsde.sdeint(sde, starts.T, times, bm=path, method=theirs, dt=1 / 1024)[-1]
+    noise = torch.stack([path(k / 1024, (k + 1) / 1024).T for k in range(1024)])
     assert (along(sde, ours, starts, noise).T - expected).abs().max() < tolerance
 
 
@@ -160,3 +160,13 @@ def test_a_start_on_a_singular_point_does_not_shrink_the_step():
 def test_bad_arrays_are_refused(x0):
     with pytest.raises(SdeidError, match="The states"):
         KUBO.simulate(x0, [0, 1], seed=np.int64(1))
+
+
+@pytest.mark.parametrize("drift", ["x - x^3", "0"], ids=["forgets its start", "never does"])
+def test_long_paths_in_segments_are_those_of_one_walk(drift):
+    sde = system("x", drift=[drift], diffusion=["sqrt(0.5 + 0.2*tanh(x)^2)"])
+    starts, times = torch.tensor([[-1.0, 0.3, 1.0]]).double(), (2.5 * np.arange(104)).tolist()
+    simulator = Simulator("euler", 0.1)
+    walked = simulator.walk(sde, starts, times, wiener(1, starts, (4, 0)))
+    paths = simulator.run(sde, starts, times, seed=4)
+    torch.testing.assert_close(paths, torch.stack(list(walked)), atol=1e-7, rtol=0)

@@ -162,11 +162,10 @@ class Plan(Fitting):
             raise SdeidError("This sampler needs a posterior. Use optimizer=lm, or sampler=rmas.")
         require_room(design, structure.dimension, device)
         simulator = typed(Simulator, config.simulation, "simulation")
-        if not subject.has_truth:
+        if config.mode == "simulate" or not subject.has_truth:
             simulator = (model or subject.system).integrator(simulator.method, simulator.step)
         elif not simulator.method and subject.system.default_method == "rk4" and structure.noises:
-            # A file may go to any learner, so it gets the most faithful paths.
-            method = "rk4_levy" if config.mode == "simulate" else learner.integrator
+            method = learner.integrator
             if design.reduced and noise_rank(subject.system) < structure.dimension:
                 method = "rk4_levy"  # large clouds show the ∫ W dt in the directions without noise
             simulator = replace(simulator, method=method)

@@ -102,7 +102,10 @@ class SDE(Dynamics):
         return self._at(x0, inputs.at(0, clock[0]), paths, clock[0], axis=1)
 
     def integrator(self, method: str | None, step: float | None) -> Simulator:
-        """What makes its paths."""
+        """What makes its paths. With noise, `rk4_levy` is far more accurate than `rk4` at equal
+        cost, since it follows the Wiener path within a step."""
+        if not method and self.default_method == "rk4" and self.structure.noises:
+            method = "rk4_levy"
         return Simulator(method, step)
 
     # The names below are the interface that torchsde.sdeint expects.

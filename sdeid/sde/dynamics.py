@@ -70,7 +70,8 @@ class Dynamics(ABC):
         size = (g / width).abs().amax(0).clamp_min(torch.finfo(g.dtype).tiny ** 0.5)
         step = torch.finfo(g.dtype).eps ** (1 / 3) / size
         shift = torch.cat([g * step, g.new_zeros(len(points) - d, *g.shape[1:])])
-        return (field(points[:, None] + shift) - field(points[:, None] - shift)) / (2 * step)
+        sides = field(points[:, None] + torch.cat([shift, -shift], dim=1))
+        return torch.sub(*sides.chunk(2, dim=1 - g.ndim)) / (2 * step)
 
     def increment(self, x: Tensor, u: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
         """f h + g ΔW, with the Itô or the Stratonovich drift: all that an integrator needs.
@@ -78,8 +79,8 @@ class Dynamics(ABC):
         `u` holds the inputs, and then the time if the SDE is timed.
         A ΔW with no rows stands for zero, and saves working out g.
         """
-        points = torch.cat([x, u.expand(-1, *x.shape[1:])])
-        if not len(dw):
+        points = torch.cat([x, u.expand(-1, *x.shape[1:])]) if u.numel() else x
+        if not dw.numel():
             return (self.ito_drift(points) if ito else self.stratonovich(points)[0]) * h
         f, g = self.coefficients(points) if ito else self.stratonovich(points)
         return f * h + (g * dw).sum(1)

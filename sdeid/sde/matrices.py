@@ -8,7 +8,13 @@ from torch import Tensor
 
 def outer(g: Tensor) -> Tensor:
     """G = g gᵀ at each point: (d, m, ...) to (d, d, ...)."""
-    return (g[:, None] * g[None]).sum(2)
+    if g.shape[1] <= 2:
+        return (g[:, None] * g[None]).sum(2)
+    first, *others = g.unbind(1)  # all the noises at once would take m times the memory
+    total = first[:, None] * first
+    for column in others:
+        total.addcmul_(column[:, None], column)
+    return total
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -39,9 +45,9 @@ def lower_triangle(matrix: Tensor) -> Tensor:
 
 def symmetric(entries: Tensor, d: int) -> Tensor:
     """The inverse of `lower_triangle`."""
-    index = torch.arange(d, device=entries.device)
-    row, column = torch.maximum(index[:, None], index), torch.minimum(index[:, None], index)
-    return entries[row * (row + 1) // 2 + column]
+    places = [max(j, k) * (max(j, k) + 1) // 2 + min(j, k) for j in range(d) for k in range(d)]
+    index = torch.tensor(places, device=entries.device)
+    return entries.index_select(0, index).view(d, d, *entries.shape[1:])
 
 
 def triangle_places(d: int) -> list[tuple[int, int]]:

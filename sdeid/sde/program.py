@@ -49,10 +49,14 @@ class Program:
             values[name] = step(values)
         like = arguments[0]
         rows = [step(values) for step in self._outputs]
-        rows = [
-            row.expand_as(like) if isinstance(row, Tensor) else torch.full_like(like, row)
-            for row in rows
-        ]
+        numbers: dict[float, Tensor] = {}  # most entries of a large g are the same zero
+        for k, row in enumerate(rows):
+            if not isinstance(row, Tensor):
+                if row not in numbers:
+                    numbers[row] = torch.full_like(like, row)
+                rows[k] = numbers[row]
+            elif row.shape != like.shape:
+                rows[k] = row.expand_as(like)
         if len(rows) == 1:
             return rows[0][None]
         return torch.stack(rows) if rows else like.new_empty((0, *like.shape))
@@ -83,7 +87,7 @@ def _compile(expression: sympy.Expr) -> Step:
         base, exponent = expression.args
         if exponent.is_Integer and 3 < exponent < 16:  # the general power is ten times slower
             return _apply(lambda x: _whole_power(x, int(exponent)), (base,))
-        return _apply(lambda a, b: a**b, expression.args)
+        return _apply(operator.pow, expression.args)
     name = type(expression).__name__
     kernel = _KERNELS.get(name) or getattr(torch, name, None)
     if kernel is None:

@@ -16,8 +16,9 @@ from torch import Tensor
 from sdeid.errors import SdeidError, require_count, require_positive, unknown
 from sdeid.resources import chunks, parallel_map, require_memory
 from sdeid.sde.dynamics import Dynamics
-from sdeid.sde.integrators import METHODS, RESOLUTION, rk4_levy
+from sdeid.sde.integrators import METHODS, RESOLUTION
 from sdeid.sde.latent_paths import LatentPaths
+from sdeid.sde.segments import in_segments, suits_segments
 from sdeid.sde.structure import advanced
 from sdeid.sde.time_scale import pace, with_frequency
 
@@ -131,6 +132,8 @@ class Simulator:
                 LatentPaths(sde, seeded((*seed, part.start, 2), x.device)) if sde.latent else None
             )
             steps = self._steps(sde, x, conditions, times, noise, latent)
+            if self.step and not forcing and suits_segments(sde, x, times, self.step):
+                steps = ((x, None) for x in self._in_segments(sde, x, conditions, times, noise))
             for index, (cloud, hit) in enumerate(steps):
                 keep(part, index, cloud, hit)
 
@@ -163,6 +166,36 @@ class Simulator:
         require_survivors(float(paths[-1, 0].isnan().double().mean()))
         return paths
 
+    def _in_segments(
+        self,
+        sde: Dynamics,
+        x: Tensor,
+        conditions: Callable[[int, float], Tensor],
+        times: Sequence[float],
+        noise: Noise,
+    ) -> list[Tensor]:
+        """The same states as `_steps` gives, from the same draws."""
+
+        def walk(x: Tensor, drawn: Tensor) -> Tensor:
+            draws, span = iter(drawn.flatten(0, 1)), times[: len(drawn) + 1]
+            steps = self._steps(sde, x, conditions, span, lambda h: next(draws), None)
+            return torch.stack([x for x, _ in steps][1:])
+
+        count, h = self._substeps(times[1] - times[0])
+        variances = self._variances(h) * count
+        drawn = torch.stack([torch.stack([noise(v) for v in variances]) for _ in times[1:]])
+        states = in_segments(walk, x, drawn)
+        return [x, *(walk(x, drawn) if states is None else states)]
+
+    def _substeps(self, interval: float) -> tuple[int, float]:
+        assert self.step
+        count = max(1, math.ceil(interval / self.step - 1e-9))
+        return count, interval / count
+
+    def _variances(self, h: float) -> list[float]:
+        """Of what a step draws: ΔW, and any space-time Lévy area."""
+        return [h, h / 12] if self.method == "rk4_levy" else [h]
+
     def _steps(
         self,
         sde: Dynamics,
@@ -174,7 +207,6 @@ class Simulator:
     ) -> Iterator[tuple[Tensor, Tensor | None]]:
         """The states at each time, and which paths hit a wall since the last one."""
         assert self.method is not None
-        assert self.step is not None
         scheme = METHODS[self.method]
 
         def increment(row: int, t: float, x: Tensor, h: float, dw: Tensor, ito: bool) -> Tensor:
@@ -182,10 +214,11 @@ class Simulator:
 
         yield x, None
         for row, (start, end) in enumerate(itertools.pairwise(times)):
-            count = max(1, math.ceil((end - start) / self.step - 1e-9))
-            a, h, hit = functools.partial(increment, row), (end - start) / count, None
+            count, h = self._substeps(end - start)
+            a, hit = functools.partial(increment, row), None
             for k in range(count):
-                dw = torch.cat([noise(h), noise(h / 12)]) if scheme is rk4_levy else noise(h)
+                first, *area = map(noise, self._variances(h))
+                dw = torch.cat([first, *area]) if area else first
                 elapsed = start - times[0] + k * h
                 if latent:
                     x = latent.advance(x, conditions(row, elapsed + h / 2), h)
