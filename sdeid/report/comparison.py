@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sdeid.analysis.errors import aligned_hamiltonians
 from sdeid.analysis.long_time import LongTime
-from sdeid.figures import style
+from sdeid.figures import layout, style
 from sdeid.report import long_time, predictions
 from sdeid.report.view import View
 from sdeid.sde.base import SDE
@@ -129,7 +129,7 @@ class Comparison:
 
     def _curves(self, along: Tensor, curves: dict[str, Tensor], labels: list[list[str]]) -> Figure:
         """One panel for each quantity and cut; a curve holds (quantities, cuts, n)."""
-        figure, axes = style.panels(
+        figure, axes = layout.panels(
             len(labels), len(along), 0.8 if len(along) > 3 else 1, 0.7 if len(labels) > 2 else 1
         )
         sizes = curves["true"].nan_to_num().abs().amax((1, 2))
@@ -142,7 +142,6 @@ class Comparison:
                 margin = max(0, size / 5 - (high - low)) / 2
                 name = self.true.structure.variables[j]
                 panel.set(xlabel=name, ylabel=labels[k][j], ylim=(low - margin, high + margin))
-                panel.locator_params(nbins=5)
         if len(names := self.true.structure.variables) > 1:
             start = self._crossing.tolist()
             place = ", ".join(f"{name} = {x:.3g}" for name, x in zip(names, start, strict=True))

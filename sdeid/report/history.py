@@ -5,7 +5,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from sdeid.figures import style
+from sdeid.figures import layout, style
 from sdeid.report.view import Trace
 from sdeid.sampling.situation import Situation
 from sdeid.sde.base import SDE
@@ -16,7 +16,7 @@ ROUND_ERRORS = {"rmse": "RMSE", "held_out_error": "held-out error", "residual": 
 
 
 def loss_figure(stages: list[str], losses: list[float]) -> Figure:
-    figure, axes = style.panels(1, 1, widen=1.7)
+    figure, axes = layout.panels(1, 1, widen=1.7)
     panel, steps, values = axes[0, 0], np.arange(1, len(losses) + 1), np.array(losses)
     panel.plot(steps, values, color="grey", linewidth=1)
     if set(stages) == {"adam"}:

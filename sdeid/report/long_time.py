@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from sdeid.analysis.long_time import LongTime, Section
 from sdeid.chance import Z95
-from sdeid.figures import style
+from sdeid.figures import layout, style
 
 
 def figures(experiments: LongTime, names: list[str]) -> Iterator[tuple[str, Figure]]:
@@ -21,7 +21,7 @@ def figures(experiments: LongTime, names: list[str]) -> Iterator[tuple[str, Figu
 
 def _energy(experiments: LongTime, names: list[str]) -> Figure:
     times, means, errors = experiments.energy()
-    figure, ((panel,),) = style.panels(1, 1, widen=1.7)
+    figure, ((panel,),) = layout.panels(1, 1, widen=1.7)
     for mean, error, look in zip(means, Z95 * errors, style.looks(names), strict=True):
         panel.plot(times, mean, **look)
         panel.fill_between(times, mean - error, mean + error, color=look["color"], alpha=0.12, lw=0)
@@ -32,7 +32,7 @@ def _energy(experiments: LongTime, names: list[str]) -> Figure:
 
 def _defect(experiments: LongTime, names: list[str]) -> Figure:
     times, defects = experiments.symplectic_defect()
-    figure, ((panel,),) = style.panels(1, 1, widen=1.7)
+    figure, ((panel,),) = layout.panels(1, 1, widen=1.7)
     for defect, look in zip(defects, style.looks(names), strict=True):
         panel.plot(times[1:], defect[1:], **look)
     panel.set(xlabel="t", ylabel="‖MᵀJM − J‖ / ‖J‖")
