@@ -15,6 +15,9 @@ from sdeid.errors import require_count, unknown
 from sdeid.models.autodiff import state_derivatives
 from sdeid.models.function import Function, Orders
 
+# The least log precision of a layer. A linear field draws a network towards tiny first weights and
+# vast last ones, where the steps no longer converge.
+LOOSEST = -5.0
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "sin": torch.sin,
@@ -73,7 +76,7 @@ class Network(Function):
         features = torch.eye(len(sizes)).repeat_interleave(sizes, dim=0).to(self.theta)
         if not self._closed_form:
             return -features, torch.zeros_like(self.settings)
-        return features, torch.full_like(self.settings, -math.inf)
+        return features, torch.full_like(self.settings, LOOSEST)
 
     def randomised(self, generator: torch.Generator) -> Self:
         layers = [
