@@ -3,11 +3,10 @@
 import functools
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from sdeid.optim.levenberg_marquardt import RIDGE, Quadratic, factorise, newton_step
+from sdeid.optim.levenberg_marquardt import Quadratic, factorise, newton_step
 
 MAX_LOG_PRECISION = 80.0
 # A weak N(0, 10²) prior on the settings. Without it, terms once shrunk away could never return.
@@ -104,31 +103,33 @@ def reestimate(prior: Prior, local: Quadratic, theta: Tensor) -> tuple[Prior, Po
 
 def _pooled_update(prior: Prior, squares: Tensor, determined: Tensor) -> Prior:
     """Projected Newton steps on the convex problem that `tune` describes."""
-    # A few dozen numbers: NumPy's calls cost less than torch's, and far less than GPU launches.
-    arrays = prior.features, prior.floor, prior.settings, squares, determined
-    features, floor, settings, square, gamma = (array.cpu().numpy() for array in arrays)
+    # A few dozen numbers: cheaper on the host than as GPU launches.
+    features, floor, settings = prior.features.cpu(), prior.floor.cpu(), prior.settings.cpu()
+    squares, determined = squares.cpu(), determined.cpu()
 
-    def objective(settings: np.ndarray) -> tuple[float, np.ndarray]:
-        logs = np.minimum(features @ settings, MAX_LOG_PRECISION)
-        energy = np.exp(logs) * square
-        return energy.sum() - gamma @ logs + HYPERPRECISION * settings @ settings / 2, energy
+    def objective(settings: Tensor) -> tuple[float, Tensor]:
+        logs = features @ settings
+        energy = logs.clamp_max(MAX_LOG_PRECISION).exp() * squares
+        hyperprior = HYPERPRECISION * settings.square().sum() / 2
+        return float(
+            energy.sum() - determined @ logs.clamp_max(MAX_LOG_PRECISION) + hyperprior
+        ), energy
 
     value, energy = objective(settings)
     for _ in range(8):
-        gradient = features.T @ (energy - gamma) + HYPERPRECISION * settings
+        gradient = features.T @ (energy - determined) + HYPERPRECISION * settings
         free = (settings > floor) | (gradient < 0)
         loaded = features[:, free]
-        bend = np.maximum(energy, gamma / 2)  # the true curvature vanishes far from the minimum
-        hessian = (loaded.T * bend) @ loaded
-        hessian += np.diag(HYPERPRECISION + RIDGE * hessian.diagonal())
-        step = np.zeros_like(settings)
-        step[free] = -np.linalg.solve(hessian, gradient[free])
+        bend = energy.maximum(determined / 2)  # the true curvature vanishes far from the minimum
+        hessian = (loaded.T * bend) @ loaded + HYPERPRECISION * torch.eye(loaded.shape[1])
+        step = torch.zeros_like(settings)
+        step[free] = -torch.cholesky_solve(gradient[free, None], factorise(hessian))[:, 0]
         for size in (1, 0.25, 0.05):
-            trial = np.maximum(settings + size * step, floor)
+            trial = torch.maximum(settings + size * step, floor)
             trial_value, trial_energy = objective(trial)
             if trial_value < value:
                 break
         if not trial_value < value - 1e-3:
             break
         settings, value, energy = trial, trial_value, trial_energy
-    return replace(prior, settings=prior.settings.new_tensor(settings))
+    return replace(prior, settings=settings.to(prior.settings))
