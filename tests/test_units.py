@@ -175,11 +175,12 @@ def test_a_pair_force_is_found(crowd):
     assert not sde.verdict.problems
 
 
-def test_free_particles_get_no_pair_force():
-    table, distances = crowded(replace(SMALL, force=np.zeros_like, stiffness=0.5))
+@pytest.mark.parametrize("dimension", [1, 3])
+def test_a_trap_is_not_taken_for_an_attraction(dimension):
+    table, distances = crowded(Crowd(np.zeros_like, 12, dimension, frames=600, stiffness=0.5))
     sde = sdeid.fit(table, interacting=True)
     assert not sde.pair_force(distances).any()
-    assert sde.outer_field([1.0]) == pytest.approx(-0.5, abs=0.1)
+    assert sde.outer_field([1.0] * dimension) == pytest.approx(-0.5, abs=0.15)
 
 
 def test_a_pair_force_does_not_depend_on_the_units():

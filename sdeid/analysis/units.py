@@ -174,16 +174,19 @@ def _form(
                 least[i],
             )
     if nearest:
-        away = nearest[1][:, :-1]
-        distances = away.norm(dim=0)
+        distances = nearest[1][:, :-1].norm(dim=0)
+        away = (nearest[1][:, :-1] / distances).nan_to_num()
         pushes = residuals.drift * steps.lengths * residuals.precisions.sqrt()
-        pulls = whitened * away, whitened * away.roll(1, 0), whitened * pushes
-        turning = pulls[1][0] - pulls[1][1] if len(away) == 2 else 0 * distances
-        series = torch.stack([pulls[0].sum(0), turning, sizes.sum(0) * distances]) / distances
-        series = standard(torch.cat([series.nan_to_num(0, 0, 0), pulls[2].sum(0)[None]]))
-        what = ["the pair force", "a sideways force", "the noise", "the force's strength"]
+        series = {
+            "the pair force": (whitened * away).sum(0),
+            "the force along one axis": whitened[0] * away[0] - whitened[-1] * away[-1],
+            "a sideways force": whitened[0] * away[-1] - whitened[-1] * away[0],
+            "the force's strength": (whitened * pushes).sum(0),
+            "the noise": sizes.sum(0),
+        }
+        values = standard(torch.stack([*series.values()]))
         for by, own in (("the distance", _binned(distances, count)), ("the track", owners)):
-            add(what, by, series, own, least[[0, 0, -1, 0]])
+            add([*series], by, values, own, least[[0, 0, 0, 0, -1]])
     else:  # couplings that are too weak to be found one by one may still add up
         scaled = (points - points.mean(1, keepdim=True)) / points.std(1, keepdim=True)
         chi = (scaled.float() @ values[:, : len(names)]).square().sum() / len(values)

@@ -15,7 +15,7 @@ from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError
 from sdeid.learners.equations import Progress
 from sdeid.learners.estimate import Estimate
-from sdeid.learners.transition.penalty import FURTHER, PART, TERM_LEVEL
+from sdeid.learners.transition.penalty import FURTHER, PART, PARTNER, TERM_LEVEL
 from sdeid.learners.units.regression import Regression, random_walk, selected, two_stage, with_noise
 from sdeid.learners.units.steps import Residuals, Steps
 from sdeid.models.particles import Neighbours, PairForce, ParticleModel
@@ -31,6 +31,7 @@ FIRST_NEIGHBOURS, FIRST_PAIRS = 32, 4e6  # the first cut-off holds so many, whic
 MARGIN = 1.5, 3.0  # the least and the most that the cut-off may be, over the force's extent
 MOST_PAIRS = 1e8
 MOST_ROUNDS = 8
+BARRED = 1e12  # a penalty that no gain reaches
 VAGUE = 1e4  # standard errors: the prior deviation of a term of the outer field
 
 
@@ -137,19 +138,27 @@ def _refitted(
         own = Quadratic(0.0, local.gradient[kept], local.curvature[kept][:, kept])
         return own, torch.zeros_like(own.gradient), replace(prior, features=traits[kept])
 
-    splines, chosen = list(range(SPLINES)), list(range(SPLINES, count))
+    def best(loss: Quadratic, costs: list[float]) -> list[int]:
+        return [k for k in selected(loss, costs, [not c for c in costs])[0] if k >= SPLINES]
+
+    def cost(kept: list[int]) -> float:
+        return evidence.posterior(*part(kept, prior)).cost
+
+    # A trap and a long-range attraction look alike. The trap is the plainer, so the force must add
+    # to the field that free particles would get, whose linear terms it cannot cheaply replace.
+    costs, splines = [0.0] * SPLINES + d * penalties, list(range(SPLINES))
+    free, chosen = best(local, [BARRED] * SPLINES + d * penalties), list(range(SPLINES, count))
+    linear = [k for k in free if degrees(outer, model.structure)[(k - SPLINES) % size] <= 1]
+    costs = [PARTNER if k in linear else c for k, c in enumerate(costs)]
     for _ in range(2):
         own, origin, start = part(splines + chosen, prior)
         prior = replace(evidence.tune(start, own, origin, 20)[0], features=traits)
-        held = local._replace(curvature=local.curvature + prior.precision.diag())
-        best = selected(held, [0.0] * SPLINES + d * penalties, (places < SPLINES).tolist())[0]
-        chosen = [k for k in best if k >= SPLINES]
-    costs = [
-        evidence.posterior(*part(splines[:k] + chosen, prior)).cost for k in range(SPLINES + 1)
-    ]
+        chosen = best(local._replace(curvature=local.curvature + prior.precision.diag()), costs)
+    costs, both = [cost(splines[:k] + chosen) for k in range(SPLINES + 1)], sorted({*free, *chosen})
     hyperprior = evidence.HYPERPRECISION * float(prior.settings.square().sum()) / 2
-    needed = next(k for k, cost in enumerate(costs) if cost < min(costs) + FURTHER)
-    needed *= costs[0] - hyperprior > min(costs) + PART
+    needed = next(k for k, own in enumerate(costs) if own < min(costs) + FURTHER)
+    if not (needed and cost(both) - hyperprior > cost(splines + both) + PART):
+        needed, chosen = 0, free
     kept = splines + chosen if needed else chosen
     fit = evidence.posterior(*part(kept, prior))
     theta, covariance = (
