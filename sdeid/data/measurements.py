@@ -81,6 +81,8 @@ class Measurements:
         recording = _recording(source, given, for_fit)
         tracks, states, notes = recording.tracks, recording.states, list(recording.notes)
         undeclared: tuple[str, ...]
+        if given and source.interacting and not given.interacting:
+            raise SdeidError("That system or model is of free particles. Leave out interacting.")
         if given:
             require_columns(states, recording.inputs, given)
             structure, undeclared = given, ()

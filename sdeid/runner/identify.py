@@ -18,6 +18,7 @@ from sdeid.runner.reporting import Figures, report
 from sdeid.runner.schema import Config
 from sdeid.runner.snapshots import SnapshotData
 from sdeid.saving import write_table
+from sdeid.sde.structure import MAX_DENSE
 
 Metrics = dict[str, Any]
 
@@ -58,6 +59,7 @@ def appraise(
         if (
             subject
             and subject.has_truth
+            and model.structure.dimension <= MAX_DENSE  # its G on the grid would not fit in memory
             and subject.system.structure.states == model.structure.states
         ):
             metrics = metrics | field_errors(subject.system, model)

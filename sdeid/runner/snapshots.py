@@ -60,6 +60,8 @@ class SnapshotData:
             raise SdeidError("Snapshots of an angle have no mean. Leave out angles and periodic.")
         if given:
             require_columns(read.states, read.inputs, given)
+        if source.interacting:
+            raise SdeidError("interacting=true needs tracks, not snapshots. Set columns.track.")
         structure = given or declared(source, read.states, read.labels)
         if not given:
             usual = dict(zip(read.inputs, read.snapshots.inputs.mean(1).tolist(), strict=True))
