@@ -221,7 +221,8 @@ class Likelihood:
         if model.mixing_parts:
             return self.mixture(model, summer.filter.discretisation).sums(summer)
         d, size = model.sde.structure.dimension, len(model.theta())
-        values = d * (d + 3) // 2 * ((size if summer.responds else d * d // 2) + 8)
+        # The responses or the slopes, and what the sigma points hold.
+        values = (d * (d + 3) // 2 if summer.responds else 4) * size + 10 * d**3
         return Sums(*parallel_sum(summer, self.chunks(values), self.tracks.times.device))
 
 

@@ -49,7 +49,7 @@ class Sensitivity:
         sde, self._recursive, self._sources = filter.model.sde, filter.recursive, Sources(filter)
         self._recorded, self._states = len(filter.tracks.states), sde.structure.dimension
         drift, self._size = len(sde.theta("drift")), len(filter.model.theta())
-        self._mean_end = self._size if self._recursive or sde.structure.hamiltonian else drift
+        self._mean_end = self._size if self._recursive else drift
         self._covariance_start = 0 if self._states > self._recorded else drift
         self._state: list[Slope] = []  # of the filter's estimate
 

@@ -7,13 +7,14 @@ covariance sets the filter's gain, and how f changes it is kept.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sdeid.models.fitted import Part
 from sdeid.sde.matrices import clipped_cholesky, identity, outer, product, triangle_places
 from sdeid.sde.rules import named_rule
 from sdeid.sde.sigma_points import cubature_points
@@ -22,6 +23,7 @@ from sdeid.statespace.filter import Filter
 from sdeid.statespace.observation import MotionBlur, Observation, VaryingNoise
 from sdeid.statespace.step import Step
 
+PARTS: tuple[Part, ...] = ("drift", "noise")
 _rule = functools.cache(named_rule)
 
 
@@ -117,11 +119,13 @@ class Sources:
         """Of f and G, averaged over the last axis of the points, (variables, n, arms)."""
         sde, arms = self.filter.model.sde, points.shape[2]
         d = len(sde.structure.unknown)
-        entries: list[tuple[int, ...]] = [*((j,) for j in range(d)), *triangle_places(d)]
-        blocks = sde.jacobian(points, points.new_ones(arms) / arms, "both")
+        entries: dict[Part, Sequence[tuple[int, ...]]]
+        entries = {"drift": [(j,) for j in range(d)], "noise": triangle_places(d)}
+        weights = points.new_ones(arms) / arms
+        blocks = [(part, b) for part in PARTS for b in sde.jacobian(points, weights, part)]
         return [
-            Slope(entries[row], span, values)
-            for block, span in zip(blocks, self._spans, strict=True)
+            Slope(entries[part][row], span, values)
+            for (part, block), span in zip(blocks, self._spans, strict=True)
             for row, values in enumerate(block.values.permute(1, 2, 0), block.rows.start)
             if len(values)
         ]
