@@ -44,20 +44,24 @@ def _system(d):
         return sdeid.system(write_system(int(d), folder))
 
 
+def tracks(d, count):
+    """(times, tracks, states)."""
+    import numpy as np
+
+    starts = np.random.default_rng(0).normal(0, 0.5, (count, int(d)))
+    return _system(d).simulate(starts, STEP * np.arange(LENGTH), step=STEP / 2)
+
+
 def write(d, rows, file):
     import numpy as np
     import pyarrow.csv
 
-    system, tracks = _system(d), int(rows) // LENGTH
-    starts = np.random.default_rng(0).normal(0, 0.5, (tracks, int(d)))
-    paths = system.simulate(starts, STEP * np.arange(LENGTH), step=STEP / 2).T
+    count = int(rows) // LENGTH
     columns = {
-        "track": np.arange(tracks).repeat(LENGTH),
-        "t": np.tile(np.arange(LENGTH) * STEP, tracks).round(6),
+        "track": np.arange(count).repeat(LENGTH),
+        "t": np.tile(np.arange(LENGTH) * STEP, count).round(6),
     }
-    columns |= {
-        name: x.ravel().round(7) for name, x in zip(system.structure.states, paths, strict=True)
-    }
+    columns |= {f"x{j}": x.ravel().round(7) for j, x in enumerate(tracks(d, count).T)}
     pyarrow.csv.write_csv(pyarrow.table(columns), file)
     return {}
 

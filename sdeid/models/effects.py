@@ -200,13 +200,13 @@ class ConditionalSDE(FittedSDE):
         pairs = zip(blocks, factors[:, : sum(sizes)].split(sizes, dim=1), strict=True)
         return [Block(rows, values * factor[:, None]) for (rows, values), factor in pairs]
 
-    def effect_slopes(self, points: Tensor, skipped: int = 0) -> Tensor:
+    def effect_slopes(self, points: Tensor, skipped: int = 0, part: Part = "both") -> Tensor:
         """Of the Kramers–Moyal coefficients in each deviation: (effects, rows, ...)."""
-        values, slopes = self.kramers_moyal(points), []
+        values, slopes = self.kramers_moyal(points, part), []
         for row in range(len(points))[self.deviation_rows][skipped:]:
             moved, step = points.clone(), DIFFERENCE * float(self.box[1, row])
             moved[row] += step
-            slopes.append((self.kramers_moyal(moved) - values) / step)
+            slopes.append((self.kramers_moyal(moved, part) - values) / step)
         return torch.stack(slopes)
 
     def with_constant_noise(self, points: Tensor, covariance: Tensor) -> Self:
@@ -297,10 +297,9 @@ class ResponsiveSDE(ConditionalSDE):
         return self.source.with_functions([*self.drift_functions[:-1], *self.noise_functions[:-1]])
 
     def jacobian(self, points: Tensor, weights: Tensor, part: Part) -> list[Block]:
-        blocks = super().jacobian(points, weights, "both")
-        d, own = (
-            len(self.structure.unknown),
-            (self.effect_slopes(points) @ weights).permute(2, 1, 0),
-        )
-        blocks.insert(len(self.drift_functions) - 1, Block(slice(0, d), own[:, :d]))
-        return [*blocks, Block(slice(d, own.shape[1]), own[:, d:])]
+        blocks = super().jacobian(points, weights, part)
+        own = (self.effect_slopes(points, part=part) @ weights).permute(2, 1, 0)
+        d = 0 if part == "noise" else len(self.structure.unknown)
+        if part != "noise":
+            blocks.insert(len(self.drift_functions) - 1, Block(slice(0, d), own[:, :d]))
+        return blocks if part == "drift" else [*blocks, Block(slice(d, own.shape[1]), own[:, d:])]

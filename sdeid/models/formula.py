@@ -54,6 +54,12 @@ class Formula(Function):
         outputs = _outputs(self.texts, self.variables + self.constants, self.noises)
         return [output.subs(values) for output in outputs]
 
+    def is_polynomial(self, degree: int) -> bool:
+        """G has twice the degree of g."""
+        degree //= 2 if self.noises else 1
+        names = self.variables, self.constants, self.states
+        return formulas.are_polynomials(self.texts, *names, degree)
+
     def axes_of(self, constant: str) -> list[int]:
         """The variables from which the constant is subtracted, as m is in x − m."""
         entries = (formulas.read(text, self.variables + self.constants) for text in self.texts)

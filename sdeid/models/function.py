@@ -42,6 +42,10 @@ class Function(ABC):
         """How many values an evaluation holds for each point."""
         return len(self.theta)
 
+    def is_polynomial(self, degree: int) -> bool:
+        """Whether it is known to be one in the states alone, of at most this degree."""
+        return False
+
     @abstractmethod
     def derivatives(self, points: Tensor, orders: Orders) -> Tensor:
         """The wanted derivatives at points (variables, ...), flattened and stacked: (J, ...).

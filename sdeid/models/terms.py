@@ -38,6 +38,10 @@ class Terms(Function):
         terms = (formulas.read(term, self.variables) for term in whole.library)
         return [sympy.Add(*(c * term for c, term in zip(whole.theta.tolist(), terms, strict=True)))]
 
+    def is_polynomial(self, degree: int) -> bool:
+        terms = self.whole().pruned().library
+        return formulas.are_polynomials(terms, self.variables, (), self.states, degree)
+
     def whole(self) -> Self:
         """With the fixed terms among the others."""
         theta = torch.cat([self.theta, self.theta.new_ones(len(self.fixed))])

@@ -179,3 +179,22 @@ def _call(name: str, arguments: list[sympy.Expr]) -> sympy.Expr:
     if len(arguments) != expected:
         raise SdeidError(f"Give {name} exactly {expected} argument(s).")
     return _fold(FUNCTIONS[name](*arguments))
+
+
+@functools.lru_cache(maxsize=1024)
+def are_polynomials(
+    texts: tuple[str, ...],
+    variables: tuple[str, ...],
+    constants: tuple[str, ...],
+    states: int,
+    degree: int,
+) -> bool:
+    """Of at most this degree in the first so many variables, and free of the others."""
+    symbols = [symbol(name) for name in variables]
+    expressions = [read(text, variables + constants) for text in texts]
+    return all(
+        not e.has(*symbols[states:])
+        and e.is_polynomial(*symbols[:states])
+        and not any(derivatives([e], variables[:states], (degree + 1,)))
+        for e in expressions
+    )

@@ -14,6 +14,7 @@ from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE
 from sdeid.models.terms import Terms
 from sdeid.sde.matrices import clipped_cholesky, diagonal, inverse_lower, product
+from sdeid.statespace.linearisation import Linearisation, is_linear
 from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.propagation import Carried, Propagator, entries_among
 
@@ -60,6 +61,10 @@ class Discretisation:
     def propagator(self, sde: FittedSDE) -> Propagator:
         sde, structure = sde.regimes[0], sde.structure
         box = sde.box[:, : structure.dimension].to(sde.functions()[0].theta, copy=True)
+        linear = None
+        if is_linear(sde):
+            zero = box.new_zeros(len(structure.variables), 1)
+            linear = Linearisation.of(sde, zero, box.abs().amax(0))
         entries = entries_among(structure.unknown if sde.noise_functions else [])
         if type(sde) is FieldModel and all(isinstance(f, Terms) for f in sde.noise_functions):
             # With many states, most entries of a sparse G are zero.
@@ -67,7 +72,7 @@ class Discretisation:
             sde = sde.with_functions(list(compress(sde.noise_functions, live)), "noise")
             entries = tuple(compress(entries, live))
         angles = [structure.states.index(name) for name in structure.angles]
-        settings = self.step, self.cumulant_closure, angles, structure.timed
+        settings = self.step, self.cumulant_closure, angles, structure.timed, linear
         return Propagator(sde.kramers_moyal_of_all, box, entries, *settings)
 
     def suited_to(

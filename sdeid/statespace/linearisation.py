@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from sdeid.models.fields import FieldModel
 from sdeid.models.fitted import FittedSDE
-from sdeid.sde.matrices import outer
+from sdeid.sde.matrices import outer, stiffness
 
 FORGOTTEN = 3e-4  # the share of an innovation's variance that may stem from the filter's start
 LONGEST_MEMORY = 120  # rows
@@ -37,18 +40,30 @@ class Linearisation(NamedTuple):
         lyapunov = torch.kron(a, one) + torch.kron(one, a)
         return torch.linalg.solve(lyapunov, -self.covariance.flatten()).view_as(a)
 
-    def transition(self, step: float) -> tuple[Tensor, Tensor]:
-        """The flow over a step, and the covariance that the noise adds (Van Loan 1978)."""
-        a, d = self.jacobian, len(self.drift)
+    def transition(self, steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Over each step: the flow's matrix, where it takes x̄, and the covariance that the noise
+        adds. Van Loan's (1978) exponential has a block that grows, so it is taken over a short
+        time, which is then doubled."""
+        d, a = (
+            len(self.drift),
+            pad(torch.cat([self.jacobian, self.drift[:, None]], 1), (0, 0, 0, 1)),
+        )
         blocks = torch.block_diag(-a, a.T)
-        blocks[:d, d:] = self.covariance
-        whole = torch.linalg.matrix_exp(step * blocks)
-        return whole[d:, d:].T, whole[d:, d:].T @ whole[:d, d:]
+        blocks[:d, d + 1 : -1] = self.covariance
+        size = float((stiffness(self.jacobian[..., None]) * steps.max()).nan_to_num(0, 0))
+        doublings = math.ceil(math.log2(1 + size))
+        whole = torch.linalg.matrix_exp(steps[:, None, None] / 2**doublings * blocks)
+        flow = whole[:, d + 1 :, d + 1 :].mT
+        added = flow @ whole[:, : d + 1, d + 1 :]
+        for _ in range(doublings):
+            flow, added = flow @ flow, added + flow @ added @ flow.mT
+        return flow[:, :d, :d], flow[:, :d, d], added[:, :d, :d]
 
     def memory(self, start: Tensor, errors: Tensor, step: float) -> int:
         """The rows after which Kalman's filter, begun from this covariance, predicts as well as it
         ever will. The first states are recorded, with these variances of error."""
-        (flow, added), seen = self.transition(step), len(errors)
+        flow, _, added = (own[0] for own in self.transition(errors.new_tensor([step])))
+        seen = len(errors)
         covariance, variances = start, []
         for _ in range(2 * LONGEST_MEMORY):
             innovation = covariance[:seen, :seen] + errors.diag()
@@ -62,3 +77,15 @@ class Linearisation(NamedTuple):
             covariance = kept @ covariance @ kept.T + gain * errors @ gain.T + added
         excess = ((torch.stack(variances) / variances[-1] - 1).abs() > FORGOTTEN).any(1)
         return min(LONGEST_MEMORY, 1 + max(excess.nonzero()[:, 0].tolist(), default=0))
+
+
+def is_linear(sde: FittedSDE) -> bool:
+    """Whether its formulas give a drift that is linear in the states, and a constant G."""
+    structure = sde.structure
+    plain = type(sde) is FieldModel and not structure.gradient
+    return (
+        plain
+        and set(structure.known.values()) <= set(structure.states)
+        and all(function.is_polynomial(1) for function in sde.drift_functions)
+        and all(function.is_polynomial(0) for function in sde.noise_functions)
+    )

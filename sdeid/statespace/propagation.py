@@ -14,9 +14,11 @@ from torch.nn.functional import pad
 
 from sdeid.sde.matrices import clipped_cholesky, diagonal, over_lower, product, stiffness
 from sdeid.sde.sigma_points import sigma_points
+from sdeid.statespace.linearisation import Linearisation
 
 MAX_STEPS = 128  # in one interval
 MAX_STIFF_STEPS = 16
+FEW_STEPS = 64  # distinct intervals, up to which each gets its own matrix exponential
 STABLE = 0.7  # the largest |A| h; the covariance moves at twice the rate
 MARGIN = 0.25  # the share of the box by which points may leave it
 STEEPEST = 30.0  # bounds the inverse of a very thin cloud's factor, from which A is found
@@ -54,6 +56,7 @@ class Propagator:
     cumulant_closure: bool = False
     angles: Sequence[int] = ()  # states that may go anywhere
     timed: bool = False  # whether the last input is the time, which advances with the step
+    linear: Linearisation | None = None  # the SDE itself, about zero, if it is linear
 
     def carry(
         self,
@@ -65,6 +68,8 @@ class Propagator:
     ) -> Carried:
         """Move each column by its own time. It starts Gaussian, or with the given third moments."""
         states, d = len(mean), self.box.shape[1]
+        if exact := self._exactly(mean, covariance, time):
+            return exact
         rest = mean.new_zeros((states + 2 * self.cumulant_closure) * d, len(time))
         if third is not None and self.cumulant_closure:  # with the kurtosis of a gamma distribution
             variance = covariance.diagonal().T.clamp_min(1e-150)
@@ -112,7 +117,7 @@ class Propagator:
             return torch.cat([values[:d], points[:seen] * points[d], values[d:]])
 
         rate = 1 / exposed.where(exposed > 0, 1)
-        end = replace(self, kramers_moyal=with_means).carry(
+        end = replace(self, kramers_moyal=with_means, linear=None).carry(
             pad(mean, (0, 0, 0, seen)),
             pad(covariance, (0, 0, 0, seen, 0, seen)),
             torch.cat([rate[None], self.later(inputs, time - exposed)]),
@@ -141,6 +146,29 @@ class Propagator:
         low, high = (bound.flatten(1) for bound in self._bounds)
         mean, variance = carried.mean[: len(low)], diagonal(carried.covariance)[: len(low)]
         return ~((mean > low) & (mean < high) & (variance.abs() < (high - low) ** 2 / 4)).all(0)
+
+    def _exactly(self, mean: Tensor, covariance: Tensor, time: Tensor) -> Carried | None:
+        """A linear SDE has closed forms, which pay where the times have few values."""
+        if not self.linear:
+            return None
+        steps, owners = time.float().unique(return_inverse=True)
+        if not 0 < len(steps) <= FEW_STEPS:
+            return None
+        flow, shift, added = (
+            table.index_select(-1, owners) for table in self._transitions(tuple(steps.tolist()))
+        )
+        covariance = product(flow, product(flow, covariance).transpose(0, 1)).add_(added)
+        cumulants = mean.new_zeros(2 * len(mean) * self.cumulant_closure, len(time))
+        jacobian = self.linear.jacobian[..., None] * time
+        return Carried(product(flow, mean).add_(shift), covariance, jacobian, cumulants)
+
+    @functools.cached_property
+    def _transitions(self) -> Callable[[tuple[float, ...]], list[Tensor]]:
+        linear, like = self.linear, self.box
+        assert linear
+        return functools.cache(
+            lambda steps: [t.movedim(0, -1) for t in linear.transition(like.new_tensor(steps))]
+        )
 
     def _advance(
         self, packed: Tensor, slope: Tensor, inputs: Tensor, h: Tensor, states: int
