@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 EXPERIMENTS := $(basename $(notdir $(wildcard conf/experiment/*.yaml)))
 
-.PHONY: help run test lint reproduce gallery bench
+.PHONY: help run test lint reproduce gallery api bench
 
 help: ## List the targets
 	@grep -E '^[a-z]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
@@ -35,10 +35,14 @@ reproduce: $(READY) ## Reproduce the papers into outputs/reproduce; run it again
 gallery: $(READY) ## Make the pictures of the README and of docs/gallery.md
 	$(BIN)/python docs/gallery.py
 
+api: $(READY) ## Write docs/api.md from the docstrings
+	$(BIN)/python docs/api.py
+
 .venv-peer/.installed:
 	$(PYTHON) -m venv .venv-peer
 	.venv-peer/bin/pip install --quiet stochasticforceinference==2.0.4 pandas
 	touch $@
 
 bench: $(READY) .venv-peer/.installed ## Time sdeid beside its peers; ARGS names the sections
+	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python benchmarks/run.py $(ARGS)

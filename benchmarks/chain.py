@@ -1,6 +1,6 @@
 """A family of systems in any dimension, on which no default was chosen; and timings of the API.
 
-`chain.py write D ROWS FILE` writes tracks. `chain.py read|fit FILE ...` and
+`chain.py write D ROWS FILE` writes tracks. `chain.py read|fit|refit FILE ...` and
 `chain.py analyse D SIZE` print their seconds as JSON.
 """
 
@@ -78,6 +78,12 @@ def fit(file, learner, model):
     return {"fit": lambda: sdeid.fit(file, learner=learner, model=model)}
 
 
+def refit(file):
+    import sdeid
+
+    return dict.fromkeys(("cold", "warm"), lambda: sdeid.fit(file))
+
+
 def analyse(d, size):
     import numpy as np
 
@@ -96,7 +102,7 @@ def analyse(d, size):
 
 
 if __name__ == "__main__":
-    task, seconds = {f.__name__: f for f in (write, read, fit, analyse)}[sys.argv[1]], {}
+    task, seconds = {f.__name__: f for f in (write, read, fit, refit, analyse)}[sys.argv[1]], {}
     for stage, work in task(*sys.argv[2:]).items():
         began = time.perf_counter()
         work()

@@ -108,24 +108,27 @@ def main():
     parser.add_argument("csv", type=Path, help="with the visited states beside it, as .npy")
     parser.add_argument("setting", choices=SETTINGS)
     parser.add_argument("--refit", action="store_true", help="fit a constant G again at the end")
-    name, path, setting, refit = vars(parser.parse_args()).values()
+    parser.add_argument("--warm", action="store_true", help="time a second fit in this process")
+    name, path, setting, refit, warm = vars(parser.parse_args()).values()
     # On Lorenz the G that comes with the drift is several times too large. The refit mends that,
     # but only with substeps, and it is slow, so the other runs are not charged for it unasked.
     refit |= (name, setting) == ("lorenz", "substeps")
-    with contextlib.redirect_stdout(sys.stderr):
-        if name in CROWDS:
-            fit = fit_crowd(path, SETTINGS[setting])
-        else:
-            fit = fit_drift(name, read(CASES[name], path), SETTINGS[setting])
-            fit_diffusion(CASES[name], fit, SETTINGS[setting], refit)
-    # JAX runs asynchronously: wait, so that none of the fit is counted as scoring.
-    jax.block_until_ready(jax.live_arrays())
+    for _ in range(1 + warm):
+        started = time.perf_counter()
+        with contextlib.redirect_stdout(sys.stderr):
+            if name in CROWDS:
+                fit = fit_crowd(path, SETTINGS[setting])
+            else:
+                fit = fit_drift(name, read(CASES[name], path), SETTINGS[setting])
+                fit_diffusion(CASES[name], fit, SETTINGS[setting], refit)
+        # JAX runs asynchronously: wait, so that none of the fit is counted as scoring.
+        jax.block_until_ready(jax.live_arrays())
     began = time.perf_counter()
     case, scored = (CROWDS[name], score_crowd) if name in CROWDS else (CASES[name], score)
     errors = scored(case, fit, np.load(path.with_suffix(".npy")))
     seconds = time.perf_counter() - began
     result = {"case": name, "setting": setting, **errors, "scoring_seconds": seconds}
-    print(json.dumps(result))
+    print(json.dumps(result | {"fit_seconds": began - started}))
 
 
 if __name__ == "__main__":

@@ -46,6 +46,17 @@ def peer():
                 )
 
 
+def warm():
+    """The second fit of a file in one process, beside the peer's fastest setting."""
+    for name in PEER_CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            path = _written(name, folder)
+            ours = script("chain.py", "refit", path).metrics["seconds"]["warm"]
+            peer = process(PEER, ROOT / "benchmarks/peer.py", name, path, "linear", "--warm")
+        theirs = peer.metrics["fit_seconds"]
+        print(f"{name}: {ours:.2f} s, the peer {theirs:.2f} s, {theirs / ours:.1f}x")
+
+
 def intervals():
     for name in SMALL:
         print(f"{name}, 100 seeds: {_figures(script('accuracy.py', name, 100).metrics)}")

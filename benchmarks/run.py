@@ -29,6 +29,10 @@ def simulation():
     subprocess.run([sys.executable, Path(__file__).with_name("simulation.py")], check=True)
 
 
+def filters():
+    subprocess.run([sys.executable, Path(__file__).with_name("filters.py")], check=True)
+
+
 def learners():
     for system in ("kubo", "harmonic", "pendulum", "rational", "coupled"):
         own = "shnn" if system == "harmonic" else "likelihood"
@@ -59,8 +63,8 @@ def sweep():
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(kubo, simulation, learners, few_shot, sweep),
-        *(recordings.recordings, recordings.peer, recordings.intervals),
+        *(kubo, simulation, filters, learners, few_shot, sweep),
+        *(recordings.recordings, recordings.peer, recordings.warm, recordings.intervals),
         *(units.networks, units.particles),
         *(sizes.learner_sizes, sizes.model_sizes, sizes.sampler_sizes),
         *(sizes.file_sizes, sizes.analysis_sizes, sizes.ten_million),

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import api
 import gallery
 import numpy as np
 import pandas as pd
@@ -102,3 +103,7 @@ def test_every_link_leads_somewhere(page):
         headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
         slugs = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
         assert not anchor or anchor in slugs, f"{target}#{anchor}"
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    assert api.PAGE.read_text() == api.page(), "Run make api."

@@ -171,7 +171,8 @@ class FittedSDE(SDE):
         return torch.cat(pieces, dim=1).to(points)
 
     def uncertainty(self, x: Any, u: Any = None, t: Any = None) -> Any:
-        """Posterior standard deviations, (n, 2, d): of the drift, and of the diagonal of G."""
+        """Posterior standard deviations, (n, 2, d): of the drift, and of the diagonal of G. The
+        model must have been fitted with `optimizer=lm`."""
 
         def by_state(points: Tensor) -> Tensor:
             free = self.structure.unknown

@@ -236,12 +236,14 @@ class Result(Shown):
         ]
 
     def expressions(self) -> Expressions:
-        """f, g, G and D as SymPy matrices, with all their digits."""
+        """The SymPy matrices `f` (Itô), `g`, `G` and `D`, with all their digits, and their
+        `variables`. `sources` has any Hamiltonians or potential. Each regime has its own."""
         self._require_one_regime()
         return expressions_of(self.model).with_plain_symbols()
 
     @property
     def verdict(self) -> Verdict | None:
+        """Whether the model fits its data, with its `text`, `problems`, `cause` and `remedy`."""
         return self.assessment.verdict if self.assessment else None
 
     @property

@@ -38,10 +38,12 @@ class SDE(Dynamics):
 
     @property
     def jumps(self) -> Jumps | None:
+        """Their `rate`, and the `means` and `variances` of their sizes; None if there are none."""
         return self.latent.jumps
 
     @property
     def volatility(self) -> Volatility | None:
+        """The `rate` and the `deviation` of the hidden h that scales the noise, if there is one."""
         return self.latent.chain if isinstance(self.latent.chain, Volatility) else None
 
     def drift(self, x: Any, u: Any = None, t: Any = None) -> Any:
@@ -53,11 +55,11 @@ class SDE(Dynamics):
         return self._at(x, u, lambda points: self.coefficients(points)[1], t)
 
     def covariance(self, x: Any, u: Any = None, t: Any = None) -> Any:
-        """G = g gᵀ: (n, d) to (n, d, d)."""
+        """G = g gᵀ, positive semi-definite: (n, d) to (n, d, d)."""
         return self._at(x, u, lambda points: outer(self.coefficients(points)[1]), t)
 
     def hamiltonians(self, x: Any, u: Any = None, t: Any = None) -> Any:
-        """H0, H1, ...: (n, d) to (n, 1 + noises), for states ordered as (p, q)."""
+        """H0, H1, ..., each up to a constant: (n, d) to (n, 1 + noises), for states (p, q)."""
         return self._at(x, u, self.energies, t)
 
     def forces(self, x: Any, u: Any = None, t: Any = None) -> Any:
@@ -81,7 +83,7 @@ class SDE(Dynamics):
 
         `u`, or any input in it, may also be a function of time, or have a value for each time along
         a first axis: (times, n or 1, inputs), or (times, n or 1) by name. A path that diverges is
-        NaN from there on.
+        NaN from there on, with a warning; if all do, it is an error.
         """
         instants = as_times(times, self.structure.time_unit)
         if instants.ndim != 1 or not len(instants) or not (instants.diff() > 0).all():
