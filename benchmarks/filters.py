@@ -65,9 +65,8 @@ def linear(count, hidden):
     peers = [peer(y) for y in ours.tracks.states.numpy().reshape(shape)]
     theirs = np.concatenate([p.smooth().smoothed_state[-1] for p in peers])
     means = smooth(ours.likelihood, model, ours.discretisation)[0][-1].numpy()
-    print(
-        f"{count} track(s), {d} state(s): means differ by {np.std(means - theirs) / means.std():.1e}"
-    )
+    apart = np.std(means - theirs) / means.std()
+    print(f"{count} track(s), {d} state(s): the smoothed means differ by {apart:.1e}")
     for name, own, other in (
         ("filter", lambda: ours.likelihood.probes(model, ours.discretisation), "loglike"),
         ("smoother", lambda: smooth(ours.likelihood, model, ours.discretisation), "smooth"),

@@ -11,8 +11,9 @@ from sdeid.result.units import NetworkResult, ParticleResult
 PAGE = Path(__file__).with_name("api.md")
 OPENING = """# Python API
 
-`make api` writes this page from the docstrings. [Outputs](outputs.md#python) says how states, inputs and times
-are given. A fitted model and a system have the same calls, apart from those [of a fit](#of-a-fit).
+`make api` writes this page from the docstrings. [Outputs](outputs.md#python) says how states,
+inputs and times are given. A system has the same calls as a fitted model, up to those
+[of a fit](#of-a-fit).
 """
 SECTIONS = [
     ("Functions", "sdeid", sdeid, "fit compare load save system SdeidError FitWarning"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,51 +53,32 @@ class Forecaster:
         generator, now = seeded([seed, 1], past.times.device), past.origin + float(past.times[-1])
         model, sde = self._with_own_parameters(past, paths, generator)
         model = _around(model, past)
-        structure, recorded, d = (
-            model.sde.structure,
-            len(past.states),
-            model.sde.structure.dimension,
-        )
-        leads = self._leads(times, now, past)
-        require_memory(
-            8 * (len(leads) + 40) * paths * d * EXPOSURE_POINTS,
-            leads.device,
-            "The forecast",
-            "Ask for fewer paths or times.",
-        )
+        leads, exposure = self._leads(times, now, past), model.observation.exposure
+        recorded, d = len(past.states), sde.structure.dimension
+        size = 8 * (len(leads) + 40) * paths * d * EXPOSURE_POINTS
+        require_memory(size, leads.device, "The forecast", "Ask for fewer paths or times.")
         normals = torch.randn(d, paths, generator=generator, dtype=torch.float64)
         x, chances, usual, rate = self.start(model, past, normals)
-        for wall in structure.walls:
+        for wall in sde.structure.walls:
             wall.bounce(x)
         latent = LatentPaths(sde, generator) if sde.latent else None
         if latent and chances is not None:
             latent.states = drawn(chances.expand(paths, -1), generator)
 
-        exposure = model.observation.exposure
-        nodes = (
-            (torch.arange(EXPOSURE_POINTS) + 0.5) / EXPOSURE_POINTS if exposure else torch.zeros(1)
-        )
-        wanted = (leads[:, None] - exposure * nodes).clamp_min(0)
+        points = EXPOSURE_POINTS if exposure else 1
+        wanted = (leads[:, None] - exposure * (torch.arange(points) + 0.5) / points).clamp_min(0)
         grid = self._grid(wanted.flatten(), usual, rate, now)
-        inputs, noise = InputPath(u, len(leads)), wiener(structure.noises, x, seed)
-        held = dict(zip(structure.inputs, past.inputs[:, -1].tolist(), strict=True))
-        places, kept = torch.searchsorted(grid, wanted), {0: x}
-        needed, rows = set(places.flatten().tolist()), torch.bucketize(grid[1:], leads).tolist()
-        for k, (start, end) in enumerate(itertools.pairwise(grid.tolist()), 1):
-            given = inputs.at(min(rows[k - 1], len(leads) - 1), now + (start + end) / 2)
-            clock = [torch.full_like(x[:1], now + start)] if structure.timed else []
-            points = torch.cat([x, input_columns(given, held, x.T).T, *clock])
-            simulator = Simulator(sde.default_method, end - start)
-            *_, x = simulator.walk(sde, points, [0, end - start], noise, latent)
-            if k in needed:
-                kept[k] = x
-        true = torch.stack(
-            [torch.stack([kept[k][:recorded] for k in own]).mean(0) for own in places.tolist()], 1
+        places = torch.searchsorted(grid, wanted)
+        needed, walk = (
+            set(places.flatten().tolist()),
+            _walk(sde, x, past, grid, leads, u, seed, latent),
         )
+        kept = {k: states[:recorded] for k, states in enumerate(walk) if k in needed}
+        means = [torch.stack([kept[k] for k in own]).mean(0) for own in places.tolist()]
+        true = torch.stack(means, dim=1)
         true = true[..., self._survivors(true, model.sde.box, generator)]
-        return (
-            measured(model.observation, true.flatten(1), generator).view_as(true).permute(1, 2, 0)
-        )
+        seen = measured(model.observation, true.flatten(1), generator)
+        return seen.view_as(true).permute(1, 2, 0)
 
     def start(
         self, model: StateSpaceModel, past: Tracks, normals: Tensor
@@ -200,6 +182,31 @@ class Forecaster:
         if omitted:
             sde, averaged = omitted.added_to(sde, 0 * omitted.mean), omitted.averaged()
         return continued(sde), None if covariance is None else covariance_root(covariance), averaged
+
+
+def _walk(
+    sde: FittedSDE,
+    x: Tensor,
+    past: Tracks,
+    grid: Tensor,
+    leads: Tensor,
+    u: Any,
+    seed: int,
+    latent: LatentPaths | None,
+) -> Iterator[Tensor]:
+    """The states at each time of the grid. Any inputs that `u` lacks keep their last values."""
+    structure, now = sde.structure, past.origin + float(past.times[-1])
+    inputs, noise = InputPath(u, len(leads)), wiener(structure.noises, x, seed)
+    held = dict(zip(structure.inputs, past.inputs[:, -1].tolist(), strict=True))
+    rows = torch.bucketize(grid[1:], leads).clamp_max(len(leads) - 1).tolist()
+    yield x
+    for row, (start, end) in zip(rows, itertools.pairwise(grid.tolist()), strict=True):
+        given = inputs.at(row, now + (start + end) / 2)
+        clock = [torch.full_like(x[:1], now + start)] if structure.timed else []
+        points = torch.cat([x, input_columns(given, held, x.T).T, *clock])
+        simulator = Simulator(sde.default_method, end - start)
+        *_, x = simulator.walk(sde, points, [0, end - start], noise, latent)
+        yield x
 
 
 def _around(model: StateSpaceModel, past: Tracks) -> StateSpaceModel:

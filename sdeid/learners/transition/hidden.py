@@ -232,7 +232,8 @@ def _with_state(sde: FittedSDE, driven: str, start: Start) -> FittedSDE:
 
     drift, noise = functions[: len(old.unknown)], functions[len(old.unknown) :]
     place = old.unknown.index(old.states.index(driven))
-    mixed = _mixed_terms(structure, box, name)
+    highest = max(degrees(drift[place], old), default=0)  # which model.degree may have set
+    mixed = _mixed_terms(structure, box, name) if highest > 1 else []
     # Hidden states do not act on each other, as any mixture of them would then fit the same.
     plain = [
         term

@@ -195,36 +195,12 @@ class Search:
             )
 
     def _proposed(self, choice: Choice, proposal: Proposal, may_lose: bool = False) -> Choice:
-        """A part of the observation or of the latent model starts from the fit in hand. Any other
-        needs a new pilot fit, which takes over the hidden chain only once it has its terms."""
+        """The fit with a proposal's parts, and with whatever those uncover."""
         new, old = proposal.specification, choice.fit.model.sde
         symbolic = all(f.symbolic for f in old.functions())
         if symbolic and old.offsets is None and hidden.extends(new, choice.specification):
             return self._keeping_individuals(choice, choice.extended(new))
-        parts: dict[str, Any] = {
-            "observation": choice.given.observation,
-            "latent": choice.given.latent,
-        }
-        model, trial = choice.fit.model, replace(choice, given=new)
-        # The terms that stood in for exits or for outliers are a poor start for a model with them.
-        misled = new.observation.get(FieldOfView) != model.observation.get(FieldOfView)
-        misled |= bool(new.observation.get(Outliers) and not model.observation.get(Outliers))
-        if not symbolic or misled or replace(new, **parts) != choice.given:
-            trial = self._pilot(
-                replace(new, latent=Latent(jumps=new.latent.jumps)), choice.fit.tracks
-            )
-            new = replace(
-                trial.specification, latent=Latent(new.latent.chain, trial.fit.model.sde.jumps)
-            )
-            model, trial = trial.fit.model, replace(trial, given=new)
-            model = replace(model, sde=with_chain_of(old, model.sde))
-        if model is choice.fit.model or new.latent.chain:
-            model = proposal.start(model) if proposal.start else model
-            sde = replace(model.sde, latent=new.latent)
-            model = replace(model, sde=sde, observation=new.observation)
-            if model.mixing_parts:  # individuals and mixtures are rivals: no model has both
-                model = replace(model, individuals=None)
-            trial = trial.restarted(model, choice.criterion if may_lose else math.inf)
+        trial = self._with_parts(choice, proposal, choice.criterion if may_lose else math.inf)
         trial = self._keeping_individuals(choice, trial)
         if then := proposal.then:
             return Selector().select(trial, lambda choice: self._candidates(choice, then))
@@ -232,11 +208,26 @@ class Search:
             return trial
         trial = Selector().select(trial, lambda choice: self._forms(choice, self._flexible))
         # A smooth function is the same in all regimes, so it may have left none.
-        return (
-            choice
-            if may_lose and new.latent.chain and not trial.fit.model.sde.latent.chain
-            else trial
-        )
+        lost_chain = new.latent.chain and not trial.fit.model.sde.latent.chain
+        return choice if may_lose and lost_chain else trial
+
+    def _with_parts(self, choice: Choice, proposal: Proposal, rival: float) -> Choice:
+        """A new pilot fit takes over the hidden chain only once it has its terms."""
+        new, model = proposal.specification, choice.fit.model
+        if _needs_pilot(choice, new):
+            unchained = replace(new, latent=Latent(jumps=new.latent.jumps))
+            pilot = self._pilot(unchained, choice.fit.tracks)
+            latent = replace(pilot.specification.latent, chain=new.latent.chain)
+            choice, new = pilot, replace(pilot.specification, latent=latent)
+            if not latent.chain:
+                return replace(pilot, given=new)
+            model = replace(pilot.fit.model, sde=with_chain_of(model.sde, pilot.fit.model.sde))
+        model = proposal.start(model) if proposal.start else model
+        sde = replace(model.sde, latent=new.latent)
+        model = replace(model, sde=sde, observation=new.observation)
+        if model.mixing_parts:  # individuals and mixtures are rivals: no model has both
+            model = replace(model, individuals=None)
+        return replace(choice, given=new).restarted(model, rival)
 
     @property
     def _flexible(self) -> Any:
@@ -290,6 +281,19 @@ class Search:
             sde = replace(sde, latent=Latent(jumps=sde.jumps), offsets=None)
         individuals = self.variation.for_form(sde, fit)
         return choice.restarted(replace(fit.model, sde=sde, individuals=individuals))
+
+
+def _needs_pilot(choice: Choice, new: Specification) -> bool:
+    """A part of the observation or of the latent model can start from the terms in hand, unless
+    those stood in for it, as they do for exits and outliers."""
+    model, given = choice.fit.model, choice.given
+    before, after = model.observation, new.observation
+    return (
+        not all(function.symbolic for function in model.sde.functions())
+        or replace(new, observation=given.observation, latent=given.latent) != given
+        or after.get(FieldOfView) != before.get(FieldOfView)
+        or bool(after.get(Outliers) and not before.get(Outliers))
+    )
 
 
 def _affords(fit: Fit, parts: Specification) -> bool:
