@@ -116,13 +116,14 @@ def _pooled_update(prior: Prior, squares: Tensor, determined: Tensor) -> Prior:
         ), energy
 
     value, energy = objective(settings)
+    used = features.any(0)  # with many functions, most settings act on no term
     for _ in range(8):
         gradient = features.T @ (energy - determined) + HYPERPRECISION * settings
-        free = (settings > floor) | (gradient < 0)
+        free = ((settings > floor) | (gradient < 0)) & used
         loaded = features[:, free]
         bend = energy.maximum(determined / 2)  # the true curvature vanishes far from the minimum
         hessian = (loaded.T * bend) @ loaded + HYPERPRECISION * torch.eye(loaded.shape[1])
-        step = torch.zeros_like(settings)
+        step = -settings * ~used
         step[free] = -torch.cholesky_solve(gradient[free, None], factorise(hessian))[:, 0]
         for size in (1, 0.25, 0.05):
             trial = torch.maximum(settings + size * step, floor)

@@ -30,16 +30,22 @@ class Effort:
     only for as long as it gains much."""
 
     left: float = 0.0
+    overdraft: float = 0.0  # beyond which a fit ends whatever it gains
 
     def allow(self, tracks: Tracks, share: float = 1.0) -> None:
         """For a stage of the search, on these rows. What the last one left is kept."""
         d = len(tracks.states)
         plain = tracks.observations * (INTEGRATION * (d + 1) ** 2 + USUAL_TERMS * d)
-        self.left = max(self.left, share * max(ALLOWANCE, PLAIN_PASSES * plain))
+        whole = max(ALLOWANCE, PLAIN_PASSES * plain)
+        self.left, self.overdraft = max(self.left, share * whole), whole / 3
 
     @property
     def exhausted(self) -> bool:
         return self.left < 0
+
+    @property
+    def overdrawn(self) -> bool:
+        return self.left < -self.overdraft
 
     def count(self, likelihood: Likelihood, point: Evaluation) -> None:
         self.left -= pass_cost(likelihood, point, point.model.sde.latent, point.model.observation)
@@ -62,4 +68,4 @@ def pass_cost(
     d, chosen = point.model.sde.structure.dimension, point.model.chosen()
     integration = (len(windows) + CALLS) * INTEGRATION * (d + 1) ** 2
     integration += len(windows) * EVALUATION * d * int(chosen.sum())
-    return length * (steps * integration + len(windows) * len(chosen))
+    return length * (steps * integration + len(windows) * len(chosen) * (4 + components) / 5)

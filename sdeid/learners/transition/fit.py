@@ -49,6 +49,7 @@ TESTED_VALUES = 2_000_000
 FAR = 0.002  # after steps of this ½χ² a row, the discretisation is judged again
 TRIAL_ITERATIONS = 4  # for a fit that is only to be compared
 LOOSE = 0.1  # the share of a gain to which it needs to be known
+RUINOUS = 0.1  # a loss of log-likelihood for each row
 MOST_ROUNDS = 5  # of solving, and then tuning the prior and the discretisation
 
 
@@ -250,15 +251,21 @@ class Fit:
         return fit
 
     def positive_everywhere(self) -> Fit:
-        """The constraints hold at rows that span the data. Any other row that needs one gets it."""
+        """The constraints hold at rows that span the data. Any other row that needs one gets it,
+        unless the model is so wrong there that the rest of the fit would be lost."""
         fit, tracks = self, self.fitter.tracks
         for _ in range(MOST_ROUNDS if len(self.variance_rows) else 0):
             if not len(rows := negative_rows(tracks, fit.model)):
                 break
             points = torch.cat([fit.support, support(tracks, rows, fit.model)], dim=1)
-            fit = replace(fit, support=points, variance_rows=variance_rows(fit.model, points))
-            model = fit.prior.model
-            fit = fit.moved_to(model.with_theta(model.theta() + fit.step), 0).solved()
+            held = replace(fit, support=points, variance_rows=variance_rows(fit.model, points))
+            if -held.remaining > RUINOUS * fit.point.count:
+                break
+            model = held.prior.model
+            held = held.moved_to(model.with_theta(model.theta() + held.step), 0).solved()
+            if held.point.loss > self.point.loss + RUINOUS * fit.point.count:
+                break
+            fit = held
         return fit
 
     def _resolved(self, enough: float, ahead: float = LOOSE) -> Fit:

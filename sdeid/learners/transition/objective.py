@@ -66,8 +66,8 @@ class Passes:
             if self.sampled and point.finite and not (point.strayed or model.mixing_parts):
                 self._anchor, self._before = point, None
         hidden = model.sde.structure.dimension > len(self.likelihood.tracks.states)
-        mixed = model.mixing_parts and self.likelihood.lead
-        if hidden or mixed or model.observation.get(VaryingNoise) or self.effort.exhausted:
+        doubtful = self.likelihood.lead and (model.mixing_parts or point.strayed)
+        if hidden or doubtful or model.observation.get(VaryingNoise) or self.effort.exhausted:
             self._note(point)
         self.report(point)
         return point
@@ -77,7 +77,9 @@ class Passes:
         no root near the likelihood's peak. The solver would then circle, at a high cost a pass.
         Heavy tails are a sign of such a model, and halve the patience."""
         change, enough = point.loss - self.record, PAYING * point.count + 10
-        if change < -enough * (10 if self.effort.exhausted else 1):
+        if self.effort.overdrawn and self.record < math.inf:
+            self.idle = MOST_IDLE + 1
+        elif change < -enough * (10 if self.effort.exhausted else 1):
             self.idle, self.record = 0, point.loss
         elif self.effort.exhausted:
             self.idle += MOST_IDLE // 2 + 1
