@@ -244,3 +244,25 @@ def test_a_jump_near_a_wall_keeps_its_size():
     table = recording(true, tracks=10, rows=1500, dt=0.02)
     summary = sdeid.fit(table, drift="-a", diffusion="s", walls=walls, jumps=True).summary
     assert np.ravel(summary["jump_sd"]) == pytest.approx([1], abs=0.2)
+
+
+def test_populations_that_leave_the_view_are_two_and_feel_no_drift():
+    rng = np.random.default_rng(1)
+    noises = np.where(rng.random((400, 1)) < 0.5, 0.2, 2.0)
+    walks = rng.uniform(0, 6, (400, 1)) + (
+        rng.normal(size=(400, 80)) * (0.05 * noises) ** 0.5
+    ).cumsum(1)
+    tracks = [x[np.logical_and.accumulate((x > 0) & (x < 6))] for x in walks]
+    sde = sdeid.fit([x for x in tracks if len(x) > 1], dt=0.05)
+    found = [[(c.term, c.value) for c in printing.constants(regime)] for regime in sde.regimes]
+    assert found == [[("1", pytest.approx(g, rel=0.06))] for g in (0.2, 2.0)]
+
+
+def test_outliers_among_positions_are_no_jumps_of_the_velocity():
+    true = system("xv", drift=["v", "-4*x - 0.8*v"], diffusion=[[0], [1]])
+    x = true.simulate(np.zeros((10, 2)), 0.1 * np.arange(600), step=0.025)[..., 0].T
+    rng = np.random.default_rng(0)
+    x += (rng.random(x.shape) < 0.005) * rng.normal(0, 0.3, x.shape)
+    summary = sdeid.fit(list(x), dt=0.1, order=2).summary
+    assert summary["jump_rate"] is None
+    assert summary["outlier_share"] == pytest.approx(0.005, rel=0.5)

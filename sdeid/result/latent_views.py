@@ -43,6 +43,7 @@ def metrics(model: StateSpaceModel, estimate: Estimate) -> dict[str, Any]:
 
     def add(name: str, part: Part, figure: Callable[[Any], Any], positive: bool = True) -> None:
         values, low, high = _interval(model, estimate, part, figure, positive)
+        high = high.clamp_max(1) if "share" in name else high
         found[name] = values.squeeze().tolist()
         found[f"{name}_interval"] = torch.stack([low, high], dim=-1).squeeze().tolist()
 
@@ -117,6 +118,11 @@ def sentences(model: StateSpaceModel, estimate: Estimate) -> list[str]:
                 f"The tracks fall into {count} populations, each with one regime. Their shares "
                 f"are {listed('regime_shares')}."
             )
+            if len(model.mixing_parts) > 1:
+                lines.append(
+                    "They may stand for a continuous spread between the tracks, which cannot be "
+                    "fitted beside jumps or outliers. jumps=false outliers=false looks for one."
+                )
         else:
             ways = ((*divmod(k, count), text) for k, text in enumerate(figures("switching")))
             rates = "; ".join(f"from {a} to {b}, {text}" for a, b, text in ways if a != b)

@@ -108,6 +108,9 @@ def _boundary(fit: Fit, j: int, side: int) -> tuple[Boundary, Edge] | None:
     points, free = innovations.origin[:, nearest], fit.model.sde.structure.unknown.index(j)
     noise = float(observation.variance(points[: len(tracks.states)])[j].mean()) + grain**2 / 3
     variance = float(innovations.variances[free, nearest].median())
+    if fit.model.sde.latent.chain:  # that variance is then mostly the quietest regime's
+        moves = innovations.tracks.states[j].diff()[nearest - 1]
+        variance = max(variance, float(moves.square().nanmean()))
     step = math.sqrt(variance + noise)
     # Tracks may all begin on a line that is no boundary.
     edge = sharp_edge(depths[~tracks.first], step, math.sqrt(noise))

@@ -12,9 +12,9 @@ from sdeid.learners.transition import change_times, tails
 from sdeid.learners.transition.candidates import Proposal, Proposer, Specification
 from sdeid.learners.transition.fit import Fit
 from sdeid.learners.transition.penalty import PART
-from sdeid.learners.transition.regimes import hidden_chain, without_chain
+from sdeid.learners.transition.regimes import hidden_chain, joined, without_chain
 from sdeid.learners.transition.stated import AUTO
-from sdeid.sde.chains import Volatility
+from sdeid.sde.chains import Populations, Switching, Volatility
 from sdeid.sde.latent import Latent
 from sdeid.statespace.model import StateSpaceModel
 from sdeid.statespace.outliers import Outliers
@@ -50,6 +50,7 @@ class Mixtures:
             self._chains_and_events,
             functools.partial(tails.without_events, jumps=self.jumps, outliers=self.outliers),
             self._events_first,
+            self._without_twins,
             change_times.finer_changes,
         ]
         if in_time and self.regimes is None and not self.volatility:
@@ -103,6 +104,27 @@ class Mixtures:
             name = f"{own.name} before a chain"
             promise = min(1, own.promise)
             yield own._replace(name=name, promise=promise, start=start, then=self._chains)
+
+    def _without_twins(self, fit: Fit, now: Specification) -> Iterator[Proposal]:
+        """A part that was found later can leave regimes with one equation, which are lumped."""
+        chain, regimes = now.latent.chain, fit.model.sde.regimes
+        if self.regimes or not isinstance(chain, Switching | Populations):
+            return
+        thetas = [tuple(regime.theta().tolist()) for regime in regimes]
+        kept = [k for k, theta in enumerate(thetas) if theta not in thetas[:k]]
+        if not 1 < len(kept) < len(regimes):
+            return
+        members = chain.shares().new_tensor([[own == thetas[k] for k in kept] for own in thetas])
+        shares = chain.shares() @ members
+        flows = members.T @ (chain.shares()[:, None] * chain.generator()) @ members
+        is_fixed = isinstance(chain, Populations)
+        lumped = Populations.of(shares) if is_fixed else Switching.of(flows / shares[:, None])
+
+        def start(model: StateSpaceModel) -> StateSpaceModel:
+            return replace(model, sde=joined([model.sde.regimes[k] for k in kept]))
+
+        fewer = replace(now, latent=replace(now.latent, chain=lumped))
+        yield Proposal(f"{len(kept)} distinct {chain.name}", PART, fewer, start)
 
     def _regimes(self, fit: Fit, now: Specification) -> Iterator[Proposal]:
         yield from hidden_chain(fit, now, self.regimes, False)

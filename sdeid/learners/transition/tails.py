@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sdeid.learners.transition.candidates import Proposal, Specification
 from sdeid.learners.transition.fit import Fit
@@ -150,6 +151,9 @@ def _returns(fit: Fit) -> tuple[int, Tensor, bool]:
     """How many more rows leap and come straight back than leap on, or 0 if chance could give that;
     the mean square of their leaps; and whether they come in spells."""
     changes = fit.tracks.changes() / fit.tracks.steps.clamp_min(fit.tracks.usual_step).sqrt()
+    if fit.model.sde.structure.dimension > len(changes):  # a leap is then one from a smooth course
+        around = pad(changes, (2, 2), value=math.nan).unfold(1, 5, 1)
+        changes = changes - around[..., [0, 1, 3, 4]].nanquantile(0.5, dim=2)
     sizes = changes.abs().nanmedian(1, keepdim=True).values / USUAL_SIZE
     products = changes[:, 1:] * changes[:, :-1]
     far = changes[:, 1:].abs().minimum(changes[:, :-1].abs()) > FAR * sizes
