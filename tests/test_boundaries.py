@@ -7,6 +7,8 @@ import torch
 from helpers import system
 
 import sdeid
+from sdeid.data.angles import wrapping_period
+from sdeid.data.reading import read
 from sdeid.errors import SdeidError
 from sdeid.statespace.bounded_step import Boundary, BoundedStep
 
@@ -149,3 +151,23 @@ def test_walls_can_be_stated_or_ruled_out():
     ):
         with pytest.raises(SdeidError, match=words):
             sdeid.fit(rows, STEP, walls=walls)
+
+
+@pytest.mark.parametrize(
+    ("side", "noise", "grain"),
+    [
+        (6, 0, 0),
+        (6.5, 0, 0),
+        (7, 0, 0),
+        (350, 0, 0),
+        (2 * np.pi, 0, 0),
+        (2 * np.pi, 0.05, 0),
+        (360, 0, 10),
+    ],
+)
+def test_a_box_of_about_one_turn_is_no_angle(side, noise, grain):
+    rng = np.random.default_rng(0)
+    walk = rng.normal(0, side / 25, 20_000).cumsum()
+    values = (np.round(walk / grain) * grain if grain else walk) % side
+    tracks = read(values + rng.normal(0, noise, len(walk)), dt=1).tracks
+    assert wrapping_period(tracks, 0) == pytest.approx(side)

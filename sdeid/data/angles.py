@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from sdeid.data.tracks import Tracks
 
@@ -22,17 +23,28 @@ def wrapping_period(tracks: Tracks, state: int, may_be_angle: bool = True) -> fl
     leaps, strides = int((steps > 0.75 * span).sum()), int((abs(steps / span - 0.5) < 0.25).sum())
     # A signal that switches between two levels leaps too, but it does not fill the range.
     middle = (values - values.nan_to_num(math.inf).min() - span / 2).abs() < span / 4
-    for turn in STANDARD_TURNS if may_be_angle else ():
-        if leaps > 2 + strides and 0.9 * turn < span < 1.15 * turn:
+    # The rows around the leaps lie within a step of the ends, so their gaps shrink as 1 / leaps.
+    slack = 10 * float(steps.nanmedian()) / max(1, leaps) + 1e-9 * span
+    for turn in STANDARD_TURNS if may_be_angle and leaps > 2 + strides else ():
+        if 0.9 * turn < span < 1.15 * turn and _could_fill(values, turn, slack):
             return turn
     if leaps <= 10 + 10 * strides or middle.sum() < len(values) / 20:
         return None
-    # The rows around the leaps lie within a step of the ends, so their gaps shrink as 1 / leaps.
-    usual = float(steps.nanmedian())
-    slack, digits = 10 * usual / leaps + 1e-9 * span, -math.floor(math.log10(span))
+    digits = -math.floor(math.log10(span))
     while not -1e-9 * span <= round(span + slack / 2, digits) - span <= slack:
         digits += 1
     return round(span + slack / 2, digits)
+
+
+def _could_fill(values: Tensor, turn: float, slack: float) -> bool:
+    """Whether values that wrap around could have this period, and are no box of a similar side.
+    They may fall short of it by their rounding, and noise may take a thin tail beyond it."""
+    values = values[values.isfinite()].sort().values
+    beyond, gaps = float(values[-1] - values[0]) - turn, values.diff()
+    if beyond <= slack:
+        return -beyond <= 2 * slack + 1.01 * float(gaps[gaps > 0].median())
+    depths = (values - values[0]).minimum(values[-1] - values)
+    return bool((depths < beyond / 4).sum() <= 3 + (depths < beyond / 2).sum() / 3)
 
 
 def unwrapped(tracks: Tracks, periods: dict[int, float]) -> Tracks:

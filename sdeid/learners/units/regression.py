@@ -47,9 +47,9 @@ class Regression(NamedTuple):
     def moments(self) -> Tensor:
         """With Z = h b₀ and B = h (b₀ + b₁)/2, the columns of Z P Zᵀ, Z P Bᵀ and Z P target."""
         weighted = self.begin * (self.precisions * self.lengths)
-        pull = weighted @ self.target
+        score = weighted @ self.target
         gram = weighted.mul_(self.lengths) @ self.begin.T
-        return torch.cat([gram, (gram + weighted @ self.end.T) / 2, pull[:, None]], dim=1)
+        return torch.cat([gram, (gram + weighted @ self.end.T) / 2, score[:, None]], dim=1)
 
     def solved(self) -> tuple[Tensor, Tensor]:
         """θ, and its sandwich covariance."""
