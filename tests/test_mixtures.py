@@ -262,7 +262,8 @@ def test_outliers_among_positions_are_no_jumps_of_the_velocity():
     true = system("xv", drift=["v", "-4*x - 0.8*v"], diffusion=[[0], [1]])
     x = true.simulate(np.zeros((10, 2)), 0.1 * np.arange(600), step=0.025)[..., 0].T
     rng = np.random.default_rng(0)
-    x += (rng.random(x.shape) < 0.005) * rng.normal(0, 0.3, x.shape)
+    struck = rng.random(x.shape) < 0.005
+    x += struck * rng.normal(0, 0.3, x.shape)
     summary = sdeid.fit(list(x), dt=0.1, order=2).summary
     assert summary["jump_rate"] is None
-    assert summary["outlier_share"] == pytest.approx(0.005, rel=0.5)
+    assert inside(summary, "outlier_share", struck.mean())

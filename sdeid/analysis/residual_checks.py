@@ -127,10 +127,15 @@ def changing(diagnostics: ResidualDiagnostics, periods: Periods) -> Finding | No
     return None
 
 
+def is_too_fast(diagnostics: ResidualDiagnostics) -> bool:
+    """Whether the data only bound a rate from below, so that no fit of it could settle."""
+    return diagnostics.discretisation.rate > FASTEST / 2.4
+
+
 def coarse(diagnostics: ResidualDiagnostics) -> Finding | None:
     flow, innovations = diagnostics.discretisation, diagnostics.innovations
     cause = Cause("a step that is too long", "recording more often")
-    if flow.rate > FASTEST / 2.4:
+    if is_too_fast(diagnostics):
         moves = innovations.variances.sum(1) / innovations.counted.sum()
         if (moves > diagnostics.visited[diagnostics.model.structure.unknown].var(1) / 2).all():
             return Finding(

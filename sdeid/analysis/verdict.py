@@ -75,7 +75,7 @@ class Checks:
                 "lag": checks.unstable(diagnostics, lags),
                 "changing": checks.changing(diagnostics, periods),
                 "coarse": checks.coarse(diagnostics),
-                "unsettled": None if converged else UNSETTLED,
+                "unsettled": None if converged or checks.is_too_fast(diagnostics) else UNSETTLED,
             }
             if not any(problems.values()):
                 problems = simulation_checks.findings(diagnostics, seed)

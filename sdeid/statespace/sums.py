@@ -72,8 +72,7 @@ class Summer:
         for step in self.filter.steps(windows):
             whitened, half = step.whitened * step.robust_weight, step.innovation_covariance
             expected = product(step.whitener, product(step.whitener, half).transpose(0, 1))
-            # Only a covariance that is not positive can pass these bounds, and then by any factor.
-            excess = whitened[:, None] * whitened - expected.clamp_(-1, 1)
+            excess = whitened[:, None] * whitened - expected
             residuals = whitened, lower_triangle(excess) * halves
             if responds:
                 responses = sensitivity.of(step)

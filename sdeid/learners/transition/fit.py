@@ -22,6 +22,7 @@ from sdeid.learners.transition.constraints import (
 )
 from sdeid.learners.transition.effort import Effort
 from sdeid.learners.transition.objective import (
+    HOPELESS,
     MANY_WINDOWS,
     MOST_IDLE,
     PAYING,
@@ -136,7 +137,10 @@ class Fit:
     @functools.cached_property
     def criterion(self) -> float:
         step = self.model.theta() - self.point.model.theta()
-        return self.point.loss_after(step) + total_penalty(self.model, self.point, self.prior)
+        penalty = total_penalty(self.model, self.point, self.prior)
+        # A row whose prediction ran off gets the marginal density, which is no merit of the model.
+        lost = self.point.count if self.point.strayed > HOPELESS else 0
+        return self.point.loss_after(step) + penalty + lost
 
     @property
     def effective_dof(self) -> float:
@@ -193,8 +197,9 @@ class Fit:
         factor = factorise(curvature + (RIDGE * curvature.diagonal() + 1e-200).diag())
         new = theta + removal + directions @ newton_step(factor, gradient, None)
         # A change of terms may take a variance down by any factor, as long as it stays positive.
-        variances, lowest = self.variance_rows, 0 if removal.any() else theta / MOST_FALL
-        if (variances @ (new - lowest) >= 0).all() and (removal.any() or not model.part_spans()):
+        variances = self.variance_rows
+        lowest = 0 if removal.any() else (variances @ theta).abs() / MOST_FALL
+        if (variances @ new >= lowest).all() and (removal.any() or not model.part_spans()):
             variances = variances[:0]
         rows, least = step_constraints(model, variances)
         least, rows = least - rows @ removal, rows @ directions

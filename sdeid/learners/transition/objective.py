@@ -25,6 +25,7 @@ SHARE = 0.05  # of the windows, in each of two samples
 TOLERANCE = 0.04  # the share that the samples' error may add to the estimate's variance
 SLACK = 0.003  # for each row: how far the likelihood may fall on the way to the score's root
 MOST_CONFLICTS = 4
+HOPELESS = 0.2  # the share of the predictions that may run off
 PAYING = 0.001  # for each row: the rise of the likelihood that counts as progress
 HEAVY_TAILS = 2.0  # the variance of a squared innovation, over a normal one's
 MOST_IDLE = 16  # passes without progress
@@ -156,6 +157,8 @@ class QuasiLikelihood(Objective):
         if self.stalled:
             return math.inf
         (z, current), point = self._points[0], self.evaluation(theta)
+        if point.strayed > max(HOPELESS, current.strayed):
+            return math.inf
         # The data only bound from below a rate that is far too fast for their step.
         if not point.finite or point.stiff > max(0.5, current.stiff):
             return math.inf

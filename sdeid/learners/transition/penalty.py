@@ -31,6 +31,7 @@ FURTHER_LEVEL = 0.01  # or a further parameter of such a part.
 PART, FURTHER = critical_gain(PART_LEVEL), critical_gain(FURTHER_LEVEL)
 UNIT_ROOT = 4.6  # Dickey and Fuller's Φ₁ at 5%: what a + b x gains on a random walk
 STAND_IN = critical_gain(0.005)  # more for a factor that is nearly a constant
+HEAVIEST = 100.0  # a dispersion; clipped residuals give less, and only a negative G gives more
 PARTNER = 1.0  # Akaike's, for the cosine of a sine that is in the model, where phases are arbitrary
 
 
@@ -114,13 +115,14 @@ def total_penalty(model: StateSpaceModel, point: Evaluation, prior: Shrinkage) -
     shrunk = prior.determined * (prior.precision > 0)
     shares += prior.occam * shrunk / shrunk.sum().clamp_min(1e-9)
     informations = point.informations.diagonal(dim1=1, dim2=2) + 1e-300
-    dispersions = informations.sum(0) / (1 / point.dispersions @ informations)
+    tails = point.dispersions.clamp_max(HEAVIEST)
+    dispersions = informations.sum(0) / (1 / tails @ informations)
     parts = structure.timed * structure.trend + len(structure.forcing) + len(structure.angles)
     parts += len(structure.hidden)
     parts += len(boundaries_of(model))
     changes = model.sde.latent.regimes - 1 if isinstance(model.sde.latent.chain, Changes) else 0
     total = float(shares @ dispersions) + PART * (parts + changes)
-    total += individuals_penalty(model.individuals) * float(point.dispersions.max())
+    total += individuals_penalty(model.individuals) * float(tails.max())
     # The time of a change is one choice among as many as there are rows.
     return total + changes * math.log(point.count)
 

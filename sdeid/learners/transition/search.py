@@ -27,6 +27,7 @@ from sdeid.learners.transition.fit import Fit, Fitter
 from sdeid.learners.transition.individuals import Variation
 from sdeid.learners.transition.initial import data_box, initial_guess
 from sdeid.learners.transition.last_step import with_checked_step
+from sdeid.learners.transition.objective import HOPELESS
 from sdeid.learners.transition.penalty import PART_LEVEL
 from sdeid.learners.transition.regimes import joined, with_chain_of
 from sdeid.learners.transition.stated import start_within_grains
@@ -46,7 +47,6 @@ from sdeid.statespace.outliers import Outliers
 
 SAMPLE_ROWS = 30_000  # on which the choices are first made
 WORTHWHILE = 0.01  # a promise for each row
-HOPELESS = 0.2  # the share of the predictions that may run off
 
 
 @dataclass
