@@ -27,7 +27,8 @@ SCREENED_PRODUCTS = 5e10  # the multiplications allowed for the screen of all pa
 
 
 class Form(NamedTuple):
-    """Of a term in a source a, and perhaps in the driven state b. A and B are their phases."""
+    """Of a term in a source a, and perhaps in the driven state b. A and B are their phases, and
+    S is the argument of a's sigmoid."""
 
     text: str
     degree: int  # 4 for a function that is no polynomial
@@ -36,7 +37,7 @@ class Form(NamedTuple):
 
 PRODUCT = Form("{a}*{b}", 2, (("{b}", "{a}"),))
 POWERS = [Form("{a}" + f"**{k}" * (k > 1), k) for k in range(1, 6)]
-WAVES = [Form(f"{name}({{A}})", 4) for name in ("sin", "cos", "tanh")]
+WAVES = [Form(text, 4) for text in ("sin({A})", "cos({A})", "tanh({S})")]
 OWN = [*POWERS, *WAVES]
 COUPLINGS = [
     *(form._replace(factors=(("1", form.text),)) for form in (*POWERS[:3], *WAVES)),
@@ -46,6 +47,7 @@ COUPLINGS = [
     Form("sin({A} - {B})", 4, (("cos({B})", "sin({A})"), ("-sin({B})", "cos({A})"))),
     Form("cos({A} - {B})", 4, (("cos({B})", "cos({A})"), ("sin({B})", "sin({A})"))),
 ]
+ALONE = COUPLINGS[:6]  # functions of the source alone
 USUAL = [COUPLINGS[k] for k in (0, 3, 5, 6, 9)]  # a, sin a, tanh a, a b and sin(a − b)
 Kinds = Counter[tuple[str, int]]  # how many terms there are, by their form and number of sources
 
@@ -76,6 +78,7 @@ class Library:
             for j, name in enumerate(self.names)
             if name in structure.angles or (family.degree is None and strides[j] < 1 < widths[j])
         }
+        self.sigmoids = dict(self._phases)  # until the edges show a better centre and width
         self._degree = 5 if family.degree is None else family.degree
         names = formulas.names(structure)
         texts = [formulas.text(formulas.parse(term, names, "model.terms")) for term in family.terms]
@@ -92,6 +95,12 @@ class Library:
             return None
         text = text.strip("()") if form.text == "{a}" else text
         return Term(text, form, tuple(sorted({a, b} - {state})))
+
+    def rewritten(self, term: Term, state: int) -> Term:
+        """With the sigmoid's present centre and width."""
+        if "{S}" not in term.form.text:
+            return term
+        return self.term(term.form, state, (*term.sources, state)[0]) or term
 
     def own(self, state: int) -> list[Term]:
         """The constant, the functions of the state alone, and the user's own terms."""
@@ -174,7 +183,7 @@ class Library:
 
     def _written(self, text: str, a: int, b: int) -> str | None:
         words = {"a": self._plain.get(a), "b": self._plain.get(b)}
-        words |= {"A": self._phases.get(a), "B": self._phases.get(b)}
+        words |= {"A": self._phases.get(a), "B": self._phases.get(b), "S": self.sigmoids.get(a)}
         is_barred = "tanh" in text and a not in self._plain
         if is_barred or any(f"{{{key}}}" in text for key, word in words.items() if not word):
             return None

@@ -15,7 +15,8 @@ from sdeid.data.tracks import Tracks
 from sdeid.learners.equations import Progress
 from sdeid.learners.estimate import Estimate
 from sdeid.learners.transition.penalty import PART
-from sdeid.learners.units.candidates import COUPLINGS, SAMPLE, USUAL, Kinds, Library, Term
+from sdeid.learners.units import sigmoid
+from sdeid.learners.units.candidates import ALONE, COUPLINGS, SAMPLE, USUAL, Kinds, Library, Term
 from sdeid.learners.units.regression import (
     Regression,
     function_of,
@@ -66,6 +67,8 @@ def fit_network(
     active = list(range(structure.dimension))
     for number in range(1, MOST_ROUNDS + 1):
         fit = _Round(library, residuals, model.longest, [e.terms for e in equations], number == 2)
+        if fit.thorough and family.degree is None:
+            fit = fit.with_sigmoid()
         previous, equations = equations, fit.equations(active)
         parts = (([term.text for term in e.terms], e.theta) for e in equations)
         drift = tuple(function_of(*own, structure, model.box) for own in parts)
@@ -91,6 +94,22 @@ class _Round:
     longest: float
     terms: list[list[Term]]  # of each state, so far
     thorough: bool  # whether to screen all products, and to ask which coupling is the usual one
+
+    def with_sigmoid(self) -> _Round:
+        """Give the library's tanh the centre and the width that the edges so far show."""
+        library, responses = self.library, []
+        middles, places = sigmoid.grid(library.steps.points)
+        for i, terms in enumerate(self.terms):
+            held = [t for t in terms if t.form in ALONE and library.term(ALONE[0], i, *t.sources)]
+            if held:
+                others = dict.fromkeys([*library.own(i)[:4], *(t for t in terms if t not in held)])
+                weights = self._regression(i, terms).precisions
+                regression = self._regression(i, [*others])._replace(precisions=weights)
+                responses.append(sigmoid.Response.of(held, regression, places))
+        if responses:
+            library.sigmoids |= sigmoid.arguments(library, responses, middles)
+        rewritten = [[library.rewritten(t, i) for t in own] for i, own in enumerate(self.terms)]
+        return replace(self, terms=rewritten)
 
     def equations(self, active: list[int]) -> list[Equation]:
         """Only the active states may change their terms."""
