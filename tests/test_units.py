@@ -135,6 +135,42 @@ def test_a_fault_in_a_network_is_named(keys, sensor, cause):
     assert cause in sde.verdict.cause
 
 
+def coupled(shape):
+    """20 tracks of a ring whose edges all have that shape, at steps of 0.1."""
+    rng, x, path = np.random.default_rng(0), np.zeros((20, 14)), []
+
+    def drift(x):
+        return -x + shape(np.roll(x, 1, -1)) * (-1) ** np.arange(14)
+
+    for _ in range(4200):
+        path.append(x := x + 0.01 * drift(x) + 0.08 * rng.standard_normal(x.shape))
+    return np.stack(path[200::10], axis=1), drift
+
+
+@pytest.mark.parametrize("scale", [0.01, np.geomspace(1, 100, 14)], ids=["alike", "mixed"])
+def test_a_saturating_coupling_is_found_in_any_units(scale):
+    tracks, drift = coupled(lambda y: 0.7 * np.tanh(3 * y))
+    sde, x = sdeid.fit([*(scale * (tracks + 40))], 0.1, layout="long"), tracks[0]
+    assert relative(sde.drift(scale * (x + 40)) / scale, drift(x)) < 0.1
+    assert sde.network.terms.str.contains("tanh").sum() == 14
+    assert not sde.verdict.problems
+
+
+def test_a_faint_bend_that_all_edges_share_is_named():
+    tracks = coupled(lambda y: 0.6 * y + 0.1 * np.sin(5 * y))[0]
+    sde = sdeid.fit([*tracks], 0.1, layout="long", degree=1)
+    assert "shape" in sde.verdict.cause
+
+
+def test_a_position_does_not_share_its_velocitys_noise():
+    rng, x, v, path = np.random.default_rng(0), np.zeros((20, 6)), np.zeros((20, 6)), []
+    for _ in range(4000):
+        x, v = x + 0.01 * v, v - 0.01 * (2 * x + v) + 0.1 * rng.standard_normal(v.shape)
+        path.append(np.hstack([x, v]))
+    sde = sdeid.fit([*np.stack(path[500::10], axis=1)], 0.1, layout="long")
+    assert not sde.verdict.problems
+
+
 def test_a_large_systems_formulas_are_evaluated_and_simulated():
     names = [f"x{i}" for i in range(40)]
     drift = [f"-1.5*{x} + 0.5*{names[i - 1]}" for i, x in enumerate(names)]
@@ -181,6 +217,40 @@ def test_a_trap_is_not_taken_for_an_attraction(dimension):
     sde = sdeid.fit(table, interacting=True)
     assert not sde.pair_force(distances).any()
     assert sde.outer_field([1.0] * dimension) == pytest.approx(-0.5, abs=0.15)
+
+
+def cropped(force, width):
+    """The middle of a periodic box of side 10."""
+    crowd = Crowd(force, size=15, dimension=1, frames=2000, side=10.0)
+    table = crowded(crowd)[0]
+    return sdeid.fit(table[(table.x - 5).abs() < width / 2], interacting=True)
+
+
+@pytest.mark.parametrize("strength", [0, 2])
+def test_the_edge_of_a_field_of_view_is_not_taken_for_a_force(strength):
+    sde = cropped(lambda r: strength * r * np.exp(-2 * r * r), 7)
+    r = np.linspace(0.3, 2, 9)
+    assert not sde.outer_field([[1.6], [5.0], [8.4]]).any()
+    true, (low, high) = strength * r * np.exp(-2 * r * r), sde.pair_force_band(r)
+    assert (np.abs(sde.pair_force(r) - true) <= high - low).all()
+    assert bool(sde.summary["pair_range"]) == bool(strength)
+    assert not sde.verdict.problems
+
+
+@pytest.mark.parametrize("width", [1.6, 2.5])
+def test_a_field_of_view_that_is_too_small_is_named(width):
+    assert "field of view" in cropped(lambda r: 2 * r * np.exp(-r * r / 2), width).verdict.cause
+
+
+def test_the_band_of_a_far_reaching_force_widens_where_pairs_are_few():
+    crowd = Crowd(lambda r: -0.1 + 0 * r, 10, 1, frames=3000, variance=0.5, stiffness=0.3)
+    table, distances = crowded(crowd)
+    low, high = sdeid.fit(table, interacting=True).pair_force_band(
+        np.quantile(distances, [0.5, 0.99, 1])
+    )
+    assert (low < -0.1).all()
+    assert (high > -0.1).all()
+    assert (np.diff(high - low) > 0).all()
 
 
 def test_a_pair_force_does_not_depend_on_the_units():

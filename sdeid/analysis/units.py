@@ -18,7 +18,7 @@ from sdeid.data.tracks import Tracks
 from sdeid.learners.units.regression import COARSE
 from sdeid.learners.units.steps import Residuals, Steps
 from sdeid.models.network import NetworkModel
-from sdeid.models.particles import Neighbours
+from sdeid.models.particles import Neighbours, ParticleModel
 from sdeid.statespace.step import OUTLIER
 
 # The sizes that matter: correlations of the residuals in time and between units, and the shares of
@@ -26,6 +26,10 @@ from sdeid.statespace.step import OUTLIER
 MEMORY, CORRELATION, MISSED_DRIFT, MISSED_NOISE = 0.01, 0.03, 0.01, 0.05
 BINS, BIN_ROWS = 16, 100
 NOISE, MISSING = "measurement noise", Cause("a term that is missing", "adding it in model.terms")
+UNSEEN = Cause(
+    "a field of view that is too small for the force, or a term that is missing",
+    "a wider view, or adding the term in model.terms",
+)
 APART = "a few states alone, by columns.state=[...], whose fit allows for it"
 BOXED = "periodic={x: side, ...} if the box wraps around, or else mending the tracks' links"
 FREE = "a dilute sample without interacting=true, whose fit allows for it"
@@ -40,22 +44,27 @@ def assessment(model: NetworkModel, tracks: Tracks, converged: bool) -> Assessme
     far, nearest = int((squares > FAR**2).sum()), None
     if steps.frames is not None:
         nearest = Neighbours(steps.points, steps.frames, model.structure).nearest()
+    # A state without a noise of its own, such as a position, only echoes that of its sources.
+    is_noisy = (residuals.bridge * residuals.precisions).sum(1) < counts / 2
     # The likeliest cause comes first, since each of these brings on the later ones.
     checks: dict[str, Finding | None] = {}
     checks |= {"memory": memory} if memory and memory.cause.words == NOISE else {}
     checks |= {
+        "cropped": _cropped(model, steps),
         "coarse": _coarse(residuals.pace, COARSE[model.structure.interacting]),
         "memory": memory,
         "jumps": _jumps(
             far, int(counts.sum()), float(squares.max().sqrt()), BOXED if nearest else remedy
         ),
-        "correlated": _correlated(whitened, nearest, remedy),
+        "correlated": _correlated(whitened * is_noisy[:, None], nearest, remedy),
         "form": _form(model, steps, residuals, nearest),
         "unsettled": None if converged else UNSETTLED[steps.frames is not None],
     }
     found, text, cause = {name: own for name, own in checks.items() if own}, FITS, ()
     if found:
         cause = next(iter(found.values())).cause  # type: ignore[assignment]
+        if cause == MISSING and isinstance(model, ParticleModel) and model.is_cramped:
+            cause = UNSEEN  # a force from beyond the cut-off is a missing term too
         lead = "The model does not fit. The likeliest cause is {}. Try {}.".format(*cause)
         text = " ".join([lead, *(finding.evidence for finding in found.values())])
     kurtosis = counts * squares.square().sum(1) / squares.sum(1).square()
@@ -68,6 +77,20 @@ UNSETTLED = (
     Finding("The terms did not settle.", Cause("a network that is not sparse", "fewer states")),
     Finding("The force's range did not settle.", Cause("a force of long range", "fewer frames")),
 )
+
+
+def _cropped(model: NetworkModel, steps: Steps) -> Finding | None:
+    """Whether a field of view is too small to keep a step, or the force's range, inside it."""
+    if not steps.view or not isinstance(model, ParticleModel):
+        return None
+    pair, evidence = model.pair, "Tracks end at the edge of the data's range, and "
+    cause = Cause("a field of view that is too small", "a wider one")
+    if not model.margin:
+        return Finding(evidence + "few steps begin too far inside to leave it.", cause)
+    # A cut-off that barely passes the nearest neighbours cannot show where a force ends.
+    if model.is_cramped and (pair.extent > pair.fading or pair.reach < 2 * pair.spacing):
+        return Finding(evidence + "the force may reach particles that are not seen.", cause)
+    return None
 
 
 def _coarse(pace: float, most: float) -> Finding | None:
@@ -142,11 +165,11 @@ def _form(
     sizes = residuals.squares.clamp_max(CLIP**2)
     sizes = (sizes - (sizes.sum(1) / counted.sum(1)).nan_to_num()[:, None]) * counted
     count = max(2, min(BINS, points.shape[1] // BIN_ROWS))
-    bins, tests = [_binned(values, count) for values in points], []
+    bins, tests, is_used = [_binned(values, count) for values in points], [], counted.any(0)
 
     def add(what: list[str], by: str, values: Tensor, labels: Tensor, least: Tensor) -> None:
         """`values` are (steps, series). `least` is the χ² of a fault that matters."""
-        rows = labels.bincount()
+        rows = labels.bincount(is_used.double())
         sums = values.new_zeros(len(rows), len(what)).index_add_(0, labels, values)
         full = rows >= BIN_ROWS / 2
         chi = (sums[full].square() / rows[full, None]).sum(0).nan_to_num()
@@ -154,7 +177,8 @@ def _form(
         tests.append((chi_squared_tail(chi, max(1, int(full.sum()))), what[chi.argmax()], by))
 
     def standard(values: Tensor) -> Tensor:
-        return (values / values.square().mean(-1, keepdim=True).sqrt()).T.float().contiguous()
+        spreads = (values.square().sum(-1, keepdim=True) / is_used.sum()).sqrt()
+        return (values / spreads).T.float().contiguous()
 
     what = [f"the {part} of {name}" for part in ("drift", "noise") for name in names]
     least = torch.cat([MISSED_DRIFT**2 * signals, MISSED_NOISE**2 / 2 * counted.sum(1)])
@@ -189,19 +213,41 @@ def _form(
             add([*series], by, values, own, least[[0, 0, 0, 0, -1]])
     else:  # couplings that are too weak to be found one by one may still add up
         scaled = (points - points.mean(1, keepdim=True)) / points.std(1, keepdim=True)
-        chi = (scaled.float() @ values[:, : len(names)]).square().sum() / len(values)
+        chi = (scaled.float() @ values[:, : len(names)]).square().sum() / is_used.sum()
         chi *= chi - len(names) * len(points) > least[: len(names)].sum()
         # Satterthwaite's approximation, since the variables correlate.
         share = len(points) / float(scaled.corrcoef().square().sum())
         chance = chi_squared_tail(chi * share, round(len(names) * len(points) * share))
         tests.append((chance, "the drift", "many states at once"))
+        if model.edges is not None and len(model.edges):
+            chi, dof = _shared_shape(model.edges, points, values, residuals, bins)
+            chi *= chi - dof > least[: len(names)].sum()
+            tests.append((chi_squared_tail(chi, dof), "every edge", "its source"))
     chance, part, by = min(tests)
     if not chance * len(tests) < ALARM:
         return None
     cause = MISSING
+    if by == "its source":
+        cause = Cause("a coupling whose shape is not among the terms", MISSING.remedy)
     if by in ("the time", "the track"):
         cause = Cause(f"a process that changes with {by}", "a fit to each part of the data alone")
     return Finding(f"The residuals show that {part} depends on {by} in a further way.", cause)
+
+
+def _shared_shape(
+    edges: Tensor, points: Tensor, values: Tensor, residuals: Residuals, bins: list[Tensor]
+) -> tuple[Tensor, int]:
+    """χ² and its degrees of freedom, for a bend that is too faint to show on any one edge. The
+    residuals in each bin of a source are summed over all edges, weighted by their slopes."""
+    sums, variances = points.new_zeros(2, BINS)
+    sizes, spreads = residuals.precisions.mean(1).sqrt(), points.std(1)
+    # The mean of a slope that changes its sign is set by the noise, so it is no fair weight.
+    for source, target, slope, _ in edges[2 * edges[:, 2] ** 2 > edges[:, 3] ** 2].tolist():
+        i, j = int(target), int(source)
+        weight, own = slope * spreads[j] * sizes[i], values[:, i].double()
+        sums.index_add_(0, bins[j], weight * own)
+        variances.index_add_(0, bins[j], (weight * own).square())
+    return (sums.square() / variances).nansum(), max(1, int(variances.count_nonzero()))
 
 
 def _binned(values: Tensor, count: int) -> Tensor:

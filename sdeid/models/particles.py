@@ -85,6 +85,11 @@ class PairForce:
     def distance(self, knot: float) -> float:
         return self.least + self.spacing * math.expm1(knot * self._width)
 
+    @property
+    def fading(self) -> float:
+        """The distance from which the splines bring any force, and its band, to zero."""
+        return self.distance(len(self.theta) - 3)
+
     def basis(self, distances: Tensor) -> Tensor:
         """(splines, n)."""
         intervals, powers = self._located(distances)
@@ -150,6 +155,9 @@ class ParticleModel(NetworkModel):
     points at which it is evaluated are the particles of one frame."""
 
     pair: PairForce = field(kw_only=True, repr=False)
+    # In a cropped field of view, it was fit to the steps that begin so far inside.
+    margin: float = field(default=0.0, kw_only=True)
+    is_cramped: bool = field(default=False, kw_only=True)  # the view allows no wider cut-off
 
     def outer_drift(self, points: Tensor) -> Tensor:
         return super().ito_drift(points)

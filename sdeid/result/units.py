@@ -207,6 +207,11 @@ class ParticleResult(UnitsResult):
         rows = zip(distances, pair(distances), Z95 * pair.deviations(distances), strict=True)
         values = ", ".join(f"F({r:.3g}) = {force:.3g} ± {reach:.2g}" for r, force, reach in rows)
         lines = [f"The pair force, where positive repels: {values}."] if pair.extent else []
+        if self.model.margin:
+            lines.append(
+                "Tracks end at the edge of a field of view, so the fit uses only the steps that "
+                f"begin {self.model.margin:.2g} or more inside it."
+            )
         return [*self.finding, *lines, *views.parts(self.model, Estimate())]
 
     def latex(self, digits: int = 4) -> str:

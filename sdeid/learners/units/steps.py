@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from torch.nn.functional import pad
 
 from sdeid.data.tracks import Tracks
 from sdeid.errors import SdeidError
+from sdeid.learners.transition.penalty import PART_LEVEL
 from sdeid.models.network import NetworkModel
 from sdeid.models.particles import ParticleModel
 from sdeid.resources import CACHED_VALUES, chunks, require_memory
@@ -22,7 +24,41 @@ from sdeid.sde.structure import Structure
 BRIDGED = 4  # rows, up to which a straight line stands in for a unit that others feel
 PROBE = 0.02  # of the usual step: the time over which the generator is taken by differences
 LONGEST_PACE = 1.2  # λh, beyond which the trapezoidal rule is left uncorrected
+ESCAPE = 4  # deviations of a step: from so far inside a field of view, next to none leaves it
 BLOCK = 20  # steps, over which residuals are summed for their long-run variance
+
+
+@dataclass(frozen=True)
+class View:
+    """A field of view that particles leave. Near its edge only the steps that stay inside are
+    seen, which looks like a field, and particles that are not seen push those that are."""
+
+    depths: Tensor  # of each step's beginning, from the nearest open edge
+    escape: float  # the depth from which a step can leave
+
+    @classmethod
+    def of(cls, steps: Steps, structure: Structure) -> View | None:
+        """An edge is open if more tracks end within a step of it than its share of the rows
+        explains. Edges are sought along the axes and the diagonals, to suit a round view too."""
+        assert steps.frames is not None
+        moved = steps.measured.all(0) & (steps.lengths > 0)
+        # The last frame ends every track, wherever it is.
+        seen = (pad(moved, (0, 1)) | pad(moved, (1, 0))) & torch.isin(
+            steps.frames + 1, steps.frames
+        )
+        ends = seen & ~pad(moved, (0, 1))
+        choices = [(0,) if x in structure.angles else (-1, 0, 1) for x in structure.states]
+        directions, edges = [own for own in itertools.product(*choices) if any(own)], []
+        for own in directions if ends.any() else ():
+            along = steps.points.new_tensor(own) @ steps.points[: len(own)] / math.hypot(*own)
+            depths, stride = along.max() - along, along.diff()[moved].square().mean().sqrt()
+            near = seen & (depths < stride)
+            count, expected = (ends & near).sum().double(), near.sum() * ends.sum() / seen.sum()
+            if count and torch.special.gammainc(count, expected) < PART_LEVEL / len(directions):
+                edges.append((depths[:-1], ESCAPE * float(stride)))
+        if not edges:
+            return None
+        return cls(torch.stack([own for own, _ in edges]).amin(0), max(own for _, own in edges))
 
 
 @dataclass(frozen=True)
@@ -35,13 +71,17 @@ class Steps:
     known: Tensor  # (variables, steps): measured at both ends, or bridged over a few rows
     tracks: Tracks
     frames: Tensor | None = None  # of particles: the rows of one frame feel each other
+    view: View | None = None  # of particles whose tracks end at the edge of the data's range
 
     @classmethod
     def of(cls, tracks: Tracks, structure: Structure) -> Steps:
         copies = 150 if structure.interacting else 30  # of the states, that a fit holds at most
         size = 8 * copies * tracks.states.numel()
         require_memory(size, tracks.states.device, "The fit", "Give fewer rows.")
-        return cls._of_particles(tracks) if structure.interacting else cls._bridged(tracks)
+        if not structure.interacting:
+            return cls._bridged(tracks)
+        steps = cls._of_particles(tracks)
+        return replace(steps, view=View.of(steps, structure))
 
     @classmethod
     def _bridged(cls, tracks: Tracks) -> Steps:
@@ -143,6 +183,8 @@ class Residuals:
         usable = torch.stack(
             [steps.usable(*own, model.longest) for own in enumerate(model.parents)]
         )
+        if isinstance(model, ParticleModel) and steps.view:
+            usable &= steps.view.depths >= model.margin
         states = zip(begin[0], end[0], steps.changes, usable, strict=True)
         paces = [_pace(*(a[kept] for a in (*own, h))) for *own, kept in states]
         pace = float(torch.stack(paces).nan_to_num(0).max()) * steps.tracks.usual_step
