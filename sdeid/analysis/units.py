@@ -26,6 +26,7 @@ from sdeid.statespace.step import OUTLIER
 MEMORY, CORRELATION, MISSED_DRIFT, MISSED_NOISE = 0.01, 0.03, 0.01, 0.05
 BINS, BIN_ROWS = 16, 100
 NOISE, MISSING = "measurement noise", Cause("a term that is missing", "adding it in model.terms")
+# In a cramped view, a push from beyond the cut-off looks like a missing term.
 UNSEEN = Cause(
     "a field of view that is too small for the force, or a term that is missing",
     "a wider view, or adding the term in model.terms",
@@ -64,7 +65,7 @@ def assessment(model: NetworkModel, tracks: Tracks, converged: bool) -> Assessme
     if found:
         cause = next(iter(found.values())).cause  # type: ignore[assignment]
         if cause == MISSING and isinstance(model, ParticleModel) and model.is_cramped:
-            cause = UNSEEN  # a force from beyond the cut-off is a missing term too
+            cause = UNSEEN  # type: ignore[assignment]
         lead = "The model does not fit. The likeliest cause is {}. Try {}.".format(*cause)
         text = " ".join([lead, *(finding.evidence for finding in found.values())])
     kurtosis = counts * squares.square().sum(1) / squares.sum(1).square()
