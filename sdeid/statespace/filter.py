@@ -62,8 +62,8 @@ class Filter:
         step = self.step(legs[0], start, self._first_shape(windows.begin))
         yield step
         for leg in legs[1:]:
-            # An outlier throws a hidden state far out, where one row could outweigh all the rest.
-            if len(step.mean) > len(step.seen):
+            # An outlier throws an estimate far out, from where one row could outweigh all the rest.
+            if len(step.mean) > len(step.seen) or self.model.observation.hides_state:
                 leg = leg._replace(settled=leg.settled & (step.robust_weight == 1))
             step = self.step(leg, self.within_reach(step.updated()), step.shape)
             yield step
