@@ -9,6 +9,7 @@ from sdeid.statespace.boundaries import boundaries_of
 from sdeid.statespace.model import StateSpaceModel
 
 SANDWICH_ROWS = 150_000
+SANDWICH_WORK, ROWS_A_PARAMETER = 2e10, 40  # rows times parameters², unless that leaves fewer
 SLOPE_ROWS = 4000
 MOST_SLOPES = 40  # parameters, beyond which Fisher's information stands in for the slopes
 FINE = 0.05  # the rate times the step, below which the score's slope is the information
@@ -22,7 +23,9 @@ def covariance(fit: Fit) -> Tensor:
     differences on a sample show. Priors add their precision to both.
     """
     model, whole, discretisation = fit.model.pruned(), fit.likelihood, fit.point.discretisation
-    some = whole if model.sde.latent.chain else whole.on(whole.tracks.worth(SANDWICH_ROWS, 500))
+    size = len(model.theta())
+    rows = min(SANDWICH_ROWS, max(ROWS_A_PARAMETER * size, int(SANDWICH_WORK / (1 + size) ** 2)))
+    some = whole if model.sde.latent.chain else whole.on(whole.tracks.worth(rows, 500))
     information, meat = some.sandwich(model, discretisation, 1 / fit.point.dispersions)
     more, precision = whole.count / some.count, fit.prior.precision[fit.model.kept()].diag()
     directions = model.directions(model.chosen())

@@ -31,6 +31,7 @@ FURTHER_LEVEL = 0.01  # or a further parameter of such a part.
 PART, FURTHER = critical_gain(PART_LEVEL), critical_gain(FURTHER_LEVEL)
 UNIT_ROOT = 4.6  # Dickey and Fuller's Φ₁ at 5%: what a + b x gains on a random walk
 STAND_IN = critical_gain(0.005)  # more for a factor that is nearly a constant
+MANY_PARAMETERS = 800
 HEAVIEST = 100.0  # a dispersion; clipped residuals give less, and only a negative G gives more
 PARTNER = 1.0  # Akaike's, for the cosine of a sine that is in the model, where phases are arbitrary
 
@@ -59,7 +60,9 @@ def shrinkage(point: Evaluation) -> Shrinkage:
     prior = replace(prior, features=prior.features[shrunk[:count]])
     held = Quadratic(0, local.gradient + precision * theta, local.curvature + precision.diag())
     alone = _marginal(held, shrunk, model.chosen() & ~shrunk)
-    prior, posterior = evidence.tune(prior, alone, theta[shrunk], 4)
+    # A round costs parameters³, and the next point's tuning goes on from this one's.
+    rounds = 4 if shrunk.sum() < MANY_PARAMETERS else 1
+    prior, posterior = evidence.tune(prior, alone, theta[shrunk], rounds)
     precision[shrunk] += prior.precision
     determined[shrunk] = posterior.determined
     penalised = alone.moved(posterior.mean - theta[shrunk]).loss
