@@ -10,7 +10,7 @@ from sdeid.result.units import NOT_FOR_NETWORKS, NOT_FOR_PARTICLES
 from sdeid.runner.choices import TRANSITION_KEYS
 from sdeid.sde.structure import MAX_DENSE, Structure
 
-FEW_STATES = 10  # beyond which the filter takes minutes, where a network takes a second
+FEW_STATES = 10  # beyond which the filter takes many times as long as a network
 
 
 def is_for_units(learner: Method, training: Training, data: Measurements) -> bool:
