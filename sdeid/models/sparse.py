@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass, field
 
 import sympy
-import torch
 from torch import Tensor
 
 from sdeid.errors import SdeidError, require_count
@@ -14,6 +13,7 @@ from sdeid.models.chebyshev import up_to_degree
 from sdeid.models.terms import Terms
 from sdeid.sde import formulas
 from sdeid.sde.boxes import volume_points
+from sdeid.sde.matrices import triangle_places
 from sdeid.sde.structure import TIME, Structure
 
 MAX_TERMS = 2000  # in the whole drift
@@ -82,7 +82,7 @@ class Sparse:
         added = self._added(structure, box)
         few = structure.dimension + len(structure.inputs) <= FEW_VARIABLES
         entries = []
-        for j, k in torch.tril_indices(len(states), len(states)).T.tolist():
+        for j, k in triangle_places(len(states)):
             # With many variables, an entry depends on no noisy state but its own two.
             others = set() if few else set(states) - {states[j], states[k]}
             kept = [t for t in library if t in added or not others & _names(t)]

@@ -12,7 +12,14 @@ from numpy.polynomial import hermite_e
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sdeid.sde.matrices import clipped_cholesky, diagonal, over_lower, product, stiffness
+from sdeid.sde.matrices import (
+    clipped_cholesky,
+    diagonal,
+    over_lower,
+    product,
+    stiffness,
+    triangle_places,
+)
 from sdeid.sde.sigma_points import sigma_points
 from sdeid.statespace.linearisation import Linearisation
 
@@ -246,7 +253,7 @@ class Propagator:
 
 def entries_among(noisy: Sequence[int]) -> tuple[tuple[int, int], ...]:
     """The lower triangle of G for these states, row by row."""
-    return tuple((a, b) for i, a in enumerate(noisy) for b in noisy[: i + 1])
+    return tuple((noisy[i], noisy[j]) for i, j in triangle_places(len(noisy)))
 
 
 def standardised_cumulants(factor: Tensor, cumulants: Tensor, order: int) -> Tensor:

@@ -26,6 +26,7 @@ from sdeid.models.fitted import FittedSDE
 from sdeid.models.sparse import Sparse, degrees
 from sdeid.models.terms import Terms
 from sdeid.sde import formulas
+from sdeid.sde.matrices import triangle_places
 from sdeid.sde.structure import Structure
 from sdeid.statespace.discretisation import Discretisation
 from sdeid.statespace.marginals import Marginals
@@ -257,7 +258,7 @@ def _with_state(sde: FittedSDE, driven: str, start: Start) -> FittedSDE:
         functions[k] = _frozen_constant(functions[k])
 
     entries = [terms(list(f.library), values(f)) for f in noise]
-    for k, pair in enumerate(torch.tril_indices(len(drift), len(drift)).T.tolist()):
+    for k, pair in enumerate(triangle_places(len(drift))):
         factor = start.share ** (pair.count(place) / 2)
         entries[k] = replace(entries[k], theta=factor * entries[k].theta)
         if start.dominant and place in pair:
